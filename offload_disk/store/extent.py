@@ -1,0 +1,69 @@
+"""An extent says where one weight's bytes are, and how to see them as a tensor again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+if TYPE_CHECKING:
+    from offload_disk.store.source import SourceFile
+
+CPU_ALIGNMENT = 64
+"""What torch's CPU allocator aligns to. Kernels choose their path, and so their bits, by the address modulo this."""
+
+
+@dataclass(frozen=True, eq=False)
+class Memory:
+    """Bytes that are in no file."""
+
+    data: torch.Tensor  # uint8, one dimension
+    pinned: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Extent:
+    """One tensor's bytes in memory order, from its first element to its last. Compared by identity."""
+
+    source: "SourceFile | Memory"
+    offset: int
+    length: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    phase: int  # the address modulo CPU_ALIGNMENT that the tensor has in the plain model
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Extent":
+        """The extent of a plain tensor where it lies. Shares its memory."""
+        data = bytes_of(tensor)
+        layout = tensor.dtype, tuple(tensor.shape), tuple(tensor.stride())
+        return cls(Memory(data), 0, data.numel(), *layout, phase_of(tensor))
+
+    def view(self, data: torch.Tensor, at: int = 0) -> torch.Tensor:
+        """The tensor whose bytes start at `data[at]`, on a storage object of its own that keeps `data` alive."""
+        start = int(data.storage_offset()) + at
+        storage = data.untyped_storage()[start : start + self.length]
+        return torch.empty(0, dtype=self.dtype, device=data.device).set_(storage, 0, self.shape, self.strides)
+
+    def allocate(self) -> torch.Tensor:
+        """Unset CPU bytes for this extent, at its phase."""
+        return torch.empty(self.phase + self.length, dtype=torch.uint8, device="cpu")[self.phase :]
+
+
+def span(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> int:
+    """The bytes from a tensor's first element to its last, gaps included."""
+    if 0 in shape:
+        return 0
+    return (1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))) * dtype.itemsize
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The memory that `tensor` spans, as uint8. Shares it."""
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    length = span(tensor.shape, tensor.stride(), tensor.dtype)
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage(), start, (length,))
+
+
+def phase_of(tensor: torch.Tensor) -> int:
+    return tensor.data_ptr() % CPU_ALIGNMENT if tensor.device.type == "cpu" else 0
