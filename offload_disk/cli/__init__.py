@@ -1,1 +1,86 @@
-"""The `offload-disk` command."""
+"""The `offload-disk` command. Each of its commands is a module of this package."""
+
+import sys
+import warnings
+from importlib import import_module, metadata
+from typing import Annotated, Any, NoReturn
+
+import typer
+from typer.core import TyperGroup
+
+from offload_disk.errors import ArgumentError, OffloadError, OffloadWarning
+
+_COMMANDS = ("run", "plan", "doctor", "tune", "clean", "bench")
+_FAILED, _WRONG_ARGUMENT, _INTERRUPTED = 1, 2, 130
+
+
+class _Commands(TyperGroup):
+    """Imports only the command that is asked for, and ends a failed one with one line and an exit code."""
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        # A mistyped name is compared with all that are loaded.
+        for name in (cmd_name,) if cmd_name in _COMMANDS else _COMMANDS:
+            if name not in self.commands:
+                self.add_command(_load(name), name)
+        return self.commands.get(cmd_name)
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            _fail("interrupted", _INTERRUPTED)
+        except typer.TyperException as error:
+            _fail(error.format_message(), error.exit_code)
+        except ArgumentError as error:
+            _fail(str(error), _WRONG_ARGUMENT)
+        except BrokenPipeError:
+            raise  # `| head` has seen enough, and Typer leaves quietly
+        except (OffloadError, OSError) as error:
+            _fail(str(error), _FAILED)
+
+
+def _load(name: str) -> Any:
+    """The module's function of its own name, or its `app` if the command has commands of its own."""
+    module = import_module(f"{__name__}.{name}")
+    if hasattr(module, "app"):
+        return typer.main.get_group(module.app)
+    single = typer.Typer(add_completion=False)
+    single.command(name)(getattr(module, name))
+    return typer.main.get_command(single)
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    typer.echo(f"error: {' '.join(line.strip() for line in message.splitlines() if line.strip())}", err=True)
+    raise typer.Exit(code)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"offload-disk {metadata.version('offload-disk')}")
+        raise typer.Exit
+
+
+app = typer.Typer(cls=_Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Run diffusers models that fit neither the GPU nor RAM, streamed from disk."""
+
+
+def main() -> None:
+    show_with_source = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
+        if issubclass(category, OffloadWarning):
+            print(f"warning: {message}", file=sys.stderr)
+        else:
+            show_with_source(message, category, *where, **more)
+
+    warnings.showwarning = show
+    app(prog_name="offload-disk")
