@@ -1,0 +1,25 @@
+"""Real tokenizers with a vocabulary of single letters, built in memory and able to save and load."""
+
+import string
+
+import transformers
+
+VOCABULARY = 64
+"""Every tokenizer here gives ids below this."""
+MAX_LENGTH = 16
+
+_LETTERS = list(string.ascii_lowercase)
+
+
+def _numbered(tokens):
+    return {token: index for index, token in enumerate(tokens)}
+
+
+def clip_tokenizer():
+    words = ["!", "<|startoftext|>", "<|endoftext|>", *_LETTERS, *(f"{letter}</w>" for letter in _LETTERS)]
+    return transformers.CLIPTokenizer(vocab=_numbered(words), merges=[], model_max_length=MAX_LENGTH)
+
+
+def t5_tokenizer():
+    pieces = [("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), *((letter, -1.0) for letter in ["▁", *_LETTERS])]
+    return transformers.T5Tokenizer(vocab=pieces, extra_ids=0, model_max_length=MAX_LENGTH)
