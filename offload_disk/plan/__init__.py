@@ -1,0 +1,25 @@
+"""Pure functions: module tree -> groups; groups + budgets -> placement; placement + speeds -> step time."""
+
+from offload_disk.plan.placement import BudgetError, make_plan
+from offload_disk.plan.predict import predict_step
+from offload_disk.plan.records import Footprint, Group, Grouping, Limits, Member, Model, PlacedGroup, Tier
+from offload_disk.plan.result import Plan, bytes_by_place
+from offload_disk.plan.sizes import format_size, parse_size
+
+__all__ = [
+    "BudgetError",
+    "Footprint",
+    "Group",
+    "Grouping",
+    "Limits",
+    "Member",
+    "Model",
+    "PlacedGroup",
+    "Plan",
+    "Tier",
+    "bytes_by_place",
+    "format_size",
+    "make_plan",
+    "parse_size",
+    "predict_step",
+]

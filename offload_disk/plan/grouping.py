@@ -1,0 +1,163 @@
+"""Module tree -> groups, each of which knows how to split itself when memory is short."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from statistics import median_low
+
+from offload_disk.plan.records import Footprint, Group, Member, Model
+from offload_disk.plan.sizes import MIB
+from offload_disk.plan.tree import Node
+
+MERGED_BYTES = 4 * MIB
+"""Small neighbours travel as one read of up to this size..."""
+MERGED_SHARE = 64
+"""...and of at most the model's size over this, so that a small model still streams in many groups."""
+UNEVEN = 2
+"""A block this many times the typical one is a container of blocks, if it holds any."""
+
+
+@dataclass(frozen=True, eq=False)
+class Component:
+    """A model with its tree, and the way to measure its groups."""
+
+    model: Model
+    root: Node
+    footprint: Callable[[Group], Footprint]
+
+    @property
+    def merged_bytes(self) -> int:
+        return min(MERGED_BYTES, self.root.nbytes // MERGED_SHARE)
+
+
+@dataclass(eq=False)
+class Piece:
+    """A candidate group: some whole subtrees, or with `outer` one parent's own weights."""
+
+    component: Component
+    nodes: list[Node]
+    outer: bool = False
+
+    @cached_property
+    def group(self) -> Group:
+        model = self.component.model
+        members = tuple(Member(node.path, tuple(node.own if self.outer else node.weights())) for node in self.nodes)
+        distinct = {model.ties.get(name, name): model.sizes[name] for member in members for name in member.weights}
+        name = self.nodes[0].path or "(root)"
+        if self.outer:
+            name += ":own"
+        elif len(self.nodes) > 1:
+            name += f"..{self.nodes[-1].path}"
+        table = len(self.nodes) == 1 and self.nodes[0].is_table
+        return Group(model.name, name, members, sum(distinct.values()), self.outer, table)
+
+    @cached_property
+    def footprint(self) -> Footprint:
+        return self.component.footprint(self.group)
+
+    @property
+    def splittable(self) -> bool:
+        return not self.outer and (len(self.nodes) > 1 or bool(self.nodes[0].children))
+
+    @cached_property
+    def parts(self) -> list["Piece"]:
+        """One step finer."""
+        if len(self.nodes) > 1:
+            return [Piece(self.component, [node]) for node in self.nodes]
+        return list(_open(self.component, self.nodes[0], lambda child: None))
+
+
+def refine(pieces: Iterable[Piece], too_large: Callable[[Piece], bool]) -> list[Piece]:
+    """Split until no piece is too large or can be split further. Keeps module order."""
+    refined = []
+    for piece in pieces:
+        if piece.splittable and too_large(piece):
+            refined += refine(piece.parts, too_large)
+        else:
+            refined.append(piece)
+    return refined
+
+
+def make_pieces(component: Component) -> list[Piece]:
+    """The groups that the model's `Grouping` asks for, in module order."""
+    if not component.root.children:
+        return [Piece(component, [component.root])]
+    if component.model.grouping.offload_type == "leaf_level":
+        return list(_leaves(component, component.root))
+
+    limit = None
+    if component.model.grouping.num_blocks_per_group is None and (blocks := _block_sizes(component.root)):
+        limit = UNEVEN * median_low(blocks)
+    return list(_blocks(component, component.root, limit))
+
+
+def _open(component: Component, node: Node, descend: Callable[[Node], Iterable[Piece] | None]) -> Iterator[Piece]:
+    """A node's own weights, then its children: as `descend` cuts them, or whole where it answers `None`."""
+    if node.own:
+        yield Piece(component, [node], outer=True)
+    cuts = [(child, descend(child)) for child in node.children]
+    for whole, run in groupby(cuts, key=lambda cut: cut[1] is None):
+        if whole:
+            yield from _merged(component, (hooked for child, _ in run for hooked in child.hooked()))
+        else:
+            yield from (piece for _, pieces in run for piece in pieces or ())
+
+
+def _merged(component: Component, nodes: Iterable[Node]) -> Iterator[Piece]:
+    run: list[Node] = []
+    nbytes, most = 0, component.merged_bytes
+    for node in nodes:
+        if run and nbytes + node.nbytes > most:
+            yield Piece(component, run)
+            run, nbytes = [], 0
+        run.append(node)
+        nbytes += node.nbytes
+    if run:
+        yield Piece(component, run)
+
+
+def _leaves(component: Component, node: Node) -> Iterator[Piece]:
+    return _open(component, node, lambda child: _leaves(component, child) if child.children else None)
+
+
+def _blocks(component: Component, node: Node, limit: int | None) -> Iterator[Piece]:
+    """Cut at the first lists found from `node` down, and inside the blocks over `limit` that hold more blocks."""
+    grouping = component.model.grouping
+
+    def is_named(child: Node) -> bool:
+        names = child.path, child.path.rpartition(".")[2]
+        return bool(child.children) and any(name in grouping.block_modules for name in names)
+
+    def is_container(block: Node) -> bool:
+        oversized = limit is not None and block.nbytes > limit and _holds_blocks(block)
+        return oversized or not block.hookable or is_named(block)
+
+    def descend(child: Node) -> Iterator[Piece] | None:
+        return _blocks(component, child, limit) if child.holds_list or is_named(child) else None
+
+    if not node.is_list:
+        yield from _open(component, node, descend)
+        return
+    if node.own:
+        yield Piece(component, [node], outer=True)
+    count = grouping.num_blocks_per_group or 1
+    for containers, run in groupby(node.children, key=is_container):
+        blocks = list(run)
+        if containers:
+            yield from (piece for block in blocks for piece in _blocks(component, block, limit))
+        else:
+            yield from (Piece(component, blocks[at : at + count]) for at in range(0, len(blocks), count))
+
+
+def _block_sizes(node: Node) -> list[int]:
+    if node.is_list:
+        return [block.nbytes for child in node.children for block in child.hooked()]
+    return [size for child in node.children if child.holds_list for size in _block_sizes(child)]
+
+
+def _holds_blocks(node: Node) -> bool:
+    """Whether a list below holds modules of several layers. A feed-forward's list of single layers does not count."""
+    if node.is_list and any(len(child.children) > 1 for child in node.children):
+        return True
+    return any(_holds_blocks(child) for child in node.children if child.holds_list)

@@ -1,0 +1,106 @@
+"""The plan, and the table that it prints as."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from offload_disk.plan.records import PlacedGroup, Tier
+from offload_disk.plan.sizes import format_size
+
+BAR_WIDTH = 24
+# ASCII, because a plan is printed to logs and to consoles of any encoding.
+_MARKS = {"device": "#", "RAM": "=", "disk": ".", "rows": ":"}
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """Where every group rests, and all the memory that this takes. Prints as a table."""
+
+    groups: tuple[PlacedGroup, ...]  # in model order, then module order
+    slots: int
+    slot_bytes: int  # small groups share a slot, and none straddles two
+    outer_bytes: int  # beside the slots: room for the deepest nest of streamed outer groups
+    staging_bytes: int  # accelerators only: the ring of chunks that reads pass through
+    chunk_bytes: int
+    device_bytes: int  # all that is held; 0 on the CPU
+    host_bytes: int
+    on_cpu: bool
+    step_components: tuple[str, ...]  # the most used: one call of each is a step
+
+    @property
+    def bytes_per_step(self) -> int:
+        """What a step reads from disk."""
+        return self._per_step(Tier.DISK)
+
+    @property
+    def bus_bytes_per_step(self) -> int:
+        """What a step copies to an accelerator."""
+        return 0 if self.on_cpu else self._per_step(Tier.DISK, Tier.HOST)
+
+    def _per_step(self, *tiers: Tier) -> int:
+        return sum(g.nbytes for g in self.groups if g.tier in tiers and g.component in self.step_components)
+
+    def __str__(self) -> str:
+        return "\n".join([*_component_lines(self), "", *_summary_lines(self)])
+
+    __repr__ = __str__  # a notebook shows the repr, and thousands of groups would bury the answer
+
+
+def bytes_by_place(plan: Plan) -> dict[str, dict[str, int]]:
+    """For each component, its bytes on the "device", in "RAM", on "disk" and looked up by "rows"."""
+    places = {
+        Tier.PERSISTED: "RAM" if plan.on_cpu else "device",
+        Tier.DEVICE: "device",
+        Tier.HOST: "RAM",
+        Tier.DISK: "disk",
+        Tier.ROWS: "rows",
+    }
+    totals: dict[str, dict[str, int]] = {}
+    for placed in plan.groups:
+        totals.setdefault(placed.component, dict.fromkeys(_MARKS, 0))[places[placed.tier]] += placed.nbytes
+    return totals
+
+
+def _component_lines(plan: Plan) -> list[str]:
+    totals = bytes_by_place(plan)
+    places = ["RAM", "disk"] if plan.on_cpu else ["device", "RAM", "disk"]
+    if any(sizes["rows"] for sizes in totals.values()):
+        places.append("rows")
+    rows = [["component", "tiers", "groups", "size", *(f"{_MARKS[place]} {place}" for place in places)]]
+    for component, sizes in totals.items():
+        count = sum(placed.component == component for placed in plan.groups)
+        cells = [format_size(sizes[place]) if sizes[place] else "-" for place in places]
+        rows.append([component or "model", _bar(sizes), str(count), format_size(sum(sizes.values())), *cells])
+    return _aligned(rows, left=2)
+
+
+def _bar(sizes: dict[str, int]) -> str:
+    total = sum(sizes.values()) or 1
+    bar, so_far = "", 0
+    for place, nbytes in sizes.items():
+        so_far += nbytes
+        bar = bar.ljust(round(BAR_WIDTH * so_far / total), _MARKS[place])
+    return f"[{bar:{BAR_WIDTH}}]"
+
+
+def _aligned(rows: Sequence[Sequence[str]], left: int) -> list[str]:
+    """Columns two spaces apart, the first `left` of them flush left."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(f"{cell:{'<' if at < left else '>'}{widths[at]}}" for at, cell in enumerate(row)).rstrip()
+        for row in rows
+    ]
+
+
+def _summary_lines(plan: Plan) -> list[str]:
+    slots = f"{plan.slots} x {format_size(plan.slot_bytes)}" if plan.slots else "none: nothing streams"
+    if plan.outer_bytes:
+        slots += f", and {format_size(plan.outer_bytes)} for parents' own weights"
+    held = f"{format_size(plan.host_bytes)} of RAM"
+    step = f"{format_size(plan.bytes_per_step)} from disk"
+    if not plan.on_cpu:
+        held = f"{format_size(plan.device_bytes)} on the device, {held}"
+        step += f", {format_size(plan.bus_bytes_per_step)} to the device"
+    rows = [["slots", slots]]
+    if plan.staging_bytes:
+        rows.append(["staging", f"{plan.staging_bytes // plan.chunk_bytes} x {format_size(plan.chunk_bytes)}"])
+    return _aligned([*rows, ["held", held], ["per step", step]], left=2)

@@ -1,0 +1,105 @@
+"""A model reduced to the modules that hold weights, and to what grouping must know of each."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import nn
+
+from offload_disk.plan.records import Model
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """A module with weights at or below it."""
+
+    path: str
+    own: list[str]  # the weights that no child can bind
+    children: list["Node"]
+    hookable: bool  # it has a `forward`, or is the root
+    is_list: bool  # its children are blocks
+    is_table: bool
+    nbytes: int  # from here down, as are the next three
+    holds_list: bool
+    largest_table: int
+    largest_layer: int  # the most that stays together however far it is split, tables aside
+
+    def weights(self) -> list[str]:
+        return self.own + [name for child in self.children for name in child.weights()]
+
+    def hooked(self) -> Iterator["Node"]:
+        """The topmost nodes from here down that can be hooked."""
+        if self.hookable:
+            yield self
+        else:
+            for child in self.children:
+                yield from child.hooked()
+
+
+def build_tree(model: Model) -> Node | None:
+    """The root's node, or `None` if the model has no weight to stream."""
+    owned: dict[str, list[str]] = defaultdict(list)
+    for name in model.sizes:
+        owned[name.rpartition(".")[0]].append(name)
+    tables = _tables(model)
+
+    def below(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+        # Not `named_children`, which hides the second name of a shared module.
+        prefix = path + "." if path else ""
+        return ((prefix + name, child) for name, child in module._modules.items() if child is not None)
+
+    def all_weights(path: str, module: nn.Module) -> list[str]:
+        return owned.get(path, []) + [name for child in below(path, module) for name in all_weights(*child)]
+
+    def visit(path: str, module: nn.Module, ancestors_own: list[str]) -> Node | None:
+        hookable = not path or _has_forward(module)
+        own: list[str] = []
+        children: list[Node] = []
+        if not module._modules and hookable:
+            own += owned.get(path, ())
+        elif _is_sealed(module):
+            own += all_weights(path, module)
+        else:
+            binder = own if hookable else ancestors_own
+            binder += owned.get(path, ())
+            children = [node for child in below(path, module) if (node := visit(*child, binder))]
+        if not own and not children:
+            return None
+
+        own_bytes = sum(model.sizes[name] for name in own)
+        is_list = bool(children) and isinstance(module, nn.ModuleList | nn.Sequential)
+        is_table = not children and len(own) == 1 and own[0] in tables
+        table, layer = (own_bytes, 0) if is_table else (0, own_bytes)
+        node = Node(path, own, children, hookable, is_list, is_table, own_bytes, is_list, table, layer)
+        for child in children:
+            node.nbytes += child.nbytes
+            node.holds_list |= child.holds_list
+            node.largest_table = max(node.largest_table, child.largest_table)
+            node.largest_layer = max(node.largest_layer, child.largest_layer)
+        return node
+
+    return visit("", model.module, [])
+
+
+def _has_forward(module: nn.Module) -> bool:
+    # Asked of the class, because hooks put a `forward` on instances and the groups must not change when they do.
+    return type(module).forward is not nn.Module.forward
+
+
+def _is_sealed(module: nn.Module) -> bool:
+    """torch's own composite layers read their children's weights without calling them."""
+    if isinstance(module, nn.Sequential) or not _has_forward(module):
+        return False
+    homes = type(module).__module__, getattr(type(module).forward, "__module__", None) or ""
+    return any(home.startswith(("torch.nn.modules.", "torch.nn.utils.")) for home in homes)
+
+
+def _tables(model: Model) -> set[str]:
+    """The weights that are only ever indexed by row."""
+    tables = {
+        f"{path}.weight".lstrip(".")
+        for path, module in model.module.named_modules(remove_duplicate=False)
+        if isinstance(module, nn.Embedding) and module.max_norm is None  # `max_norm` writes to the rows
+    }
+    used_whole = {first for name, first in model.ties.items() if name not in tables or first not in tables}
+    return {name for name in tables if model.ties.get(name, name) not in used_whole}
