@@ -1,0 +1,94 @@
+"""What an engine hands to its queue: a batch of transfers, which comes back as a request."""
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from offload_disk.errors import ArgumentError
+from offload_disk.io.file import BLOCK, File
+
+# Outcomes of a request that are no errno; the same as in _aio.c.
+ENDED_EARLY = -1
+CANCELLED = -2
+
+_ROW = struct.Struct("6q")  # Transfer in _aio.c
+
+
+class Segment(NamedTuple):
+    """An aligned range of a file, and where in a buffer it goes. The file may end after `needed` of its bytes."""
+
+    file: File
+    offset: int
+    at: int
+    length: int
+    needed: int
+
+
+class Transfer(NamedTuple):
+    """A segment that need not be aligned, unless it is `direct`."""
+
+    file: File
+    offset: int
+    at: int
+    length: int
+    needed: int
+    direct: bool
+
+
+class Batch:
+    """Transfers that share a ticket, with all the work done that does not depend on the buffer."""
+
+    def __init__(self, transfers: Sequence[Transfer]) -> None:
+        self.transfers = tuple(transfer for transfer in transfers if transfer.length)
+        self.files = tuple(dict.fromkeys(transfer.file for transfer in self.transfers))
+        self.end = max((transfer.at + transfer.length for transfer in self.transfers), default=0)
+        self.alignment = max((file.alignment for file in self.files if file.direct), default=1)
+        self.table = b"".join(map(_pack, self.transfers))
+
+    @classmethod
+    def of_segments(cls, segments: Sequence[Segment]) -> "Batch":
+        for segment in segments:
+            file, offset, at, length, needed = segment
+            unit = max(BLOCK, file.alignment)
+            if min(offset, at) < 0 or not 0 <= needed <= length or offset % unit or at % unit or length % unit:
+                raise ArgumentError(f"{segment} must be in multiples of {unit} bytes, and need at most its length.")
+        return cls([Transfer(*segment, direct=segment.file.direct) for segment in segments])
+
+    @classmethod
+    def of_range(cls, file: File, offset: int, length: int, address: int | None) -> "Batch":
+        """Exactly these bytes. The middle goes direct if `address` allows; None is an address that always does."""
+        head = min(length, -offset % file.granule)
+        body = (length - head) // file.granule * file.granule
+        if not (file.direct and body) or (address is not None and (address + head) % file.granule):
+            head, body = length, 0
+        parts = (0, head, False), (head, body, True), (head + body, length - head - body, False)
+        return cls([Transfer(file, offset + at, at, size, size, direct) for at, size, direct in parts])
+
+
+def _pack(transfer: Transfer) -> bytes:
+    buffered, direct = transfer.file.descriptors()
+    return _ROW.pack(direct.fd if direct and transfer.direct else -1, buffered.fd, *transfer[1:5])
+
+
+class Request(Protocol):
+    """A batch on its way. The attributes are valid once it has finished."""
+
+    error: int | str  # 0, an errno, one of the outcomes above, or a library's own words
+    failed: int  # the index of the transfer that `error` is about
+    started: float
+    finished: float
+
+    def wait(self, timeout: float, /) -> bool: ...
+
+    def cancel(self) -> None: ...
+
+
+class Queue(Protocol):
+    """Workers that carry out requests in order. `keep` lives until its request has finished."""
+
+    def submit(self, batch: Batch, address: int, write: bool, cached: bool, keep: object, /) -> Request: ...
+
+    def stop(self, drop_reads: bool, /) -> None:
+        """Take no more requests. Does not block, so that a finalizer may call it."""
+
+    def join(self) -> None: ...

@@ -1,0 +1,134 @@
+"""A file that is open twice: direct for the aligned bulk of a request, and through the page cache for the rest."""
+
+import contextlib
+import mmap
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple, Self
+
+from offload_disk.errors import ArgumentError, Fallbacks, OffloadError
+from offload_disk.io.platform import descriptors, page_cache
+from offload_disk.io.platform.descriptors import Descriptor
+
+BLOCK = 4096
+"""Offsets, lengths and addresses that are multiples of this suit direct I/O on nearly every drive."""
+
+_FLAGS = {"r": os.O_RDONLY, "r+": os.O_RDWR, "w": os.O_RDWR | os.O_CREAT | os.O_TRUNC}
+
+
+class Descriptors(NamedTuple):
+    buffered: Descriptor
+    direct: Descriptor | None
+
+
+class File:
+    """A regular file, open for an `Engine`.
+
+    `mode` is "r" to read, "r+" to read and write, or "w" to create or empty it first; a new file is private to its
+    user. The file is held by descriptor, so it may be renamed or unlinked. It closes with `close()`, at the end of a
+    `with` block or when it is collected, and in each case only after its requests in flight.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], mode: Literal["r", "w", "r+"] = "r", *, fallbacks: Fallbacks | None = None
+    ) -> None:
+        if mode not in _FLAGS:
+            raise ArgumentError(f'mode must be "r", "r+" or "w", not {mode!r}.')
+        self.path = Path(path).expanduser()
+        self.mode = mode
+        self.alignment = BLOCK
+        with self._errors("open"):
+            # Before opening, which on a pipe would block.
+            if self.path.exists() and not self.path.is_file():
+                raise OffloadError(f"Cannot open {self.path}: it is not a regular file.")
+            buffered = descriptors.open_buffered(self.path, _FLAGS[mode])
+        direct = self._open_direct(buffered, fallbacks or Fallbacks())
+        self.direct = direct is not None
+        self._descriptors: Descriptors | None = Descriptors(buffered, direct)
+
+    def _open_direct(self, buffered: Descriptor, fallbacks: Fallbacks) -> Descriptor | None:
+        try:
+            direct = descriptors.open_direct(self.path, os.O_RDONLY if self.mode == "r" else os.O_RDWR)
+        except OSError as error:
+            cause = error.strerror
+        else:
+            alignment = descriptors.direct_alignment(direct.fd)
+            if not os.path.sameopenfile(buffered.fd, direct.fd):
+                raise OffloadError(f"{self.path} was replaced while it was being opened. Try again.")
+            if alignment != 0:
+                self.alignment = alignment or BLOCK
+                return direct
+            cause = "the file system has none"
+        fallbacks.note(
+            "direct",
+            f"No direct I/O in {self.path.parent} ({cause}), so reads go through the page cache, which is slower. "
+            "Keep the files on a local ext4, XFS, NTFS or APFS drive.",
+        )
+        return None
+
+    @property
+    def granule(self) -> int:
+        """What the direct part of a request is aligned to. Whole pages, so that it shares none with a buffered part."""
+        return max(BLOCK, self.alignment, mmap.PAGESIZE)
+
+    def descriptors(self) -> Descriptors:
+        """They stay open for as long as the caller holds them."""
+        held = self._descriptors
+        if held is None:
+            raise OffloadError(f"{self.path} is closed. Open it again.")
+        return held
+
+    def fileno(self) -> int:
+        """The descriptor that goes through the page cache."""
+        return self.descriptors().buffered.fd
+
+    def stat(self) -> os.stat_result:
+        try:
+            return os.fstat(self.fileno())
+        except OSError as error:
+            raise OffloadError(f"Cannot examine {self.path}: {error.strerror}.") from error
+
+    def allocate(self, nbytes: int) -> None:
+        """Reserve room for `nbytes`. Direct writes into reserved room overlap; those that grow a file take turns."""
+        with self._errors(f"reserve {nbytes} bytes for"):
+            descriptors.allocate(self.fileno(), nbytes)
+
+    def truncate(self, nbytes: int) -> None:
+        with self._errors("resize"):
+            os.ftruncate(self.fileno(), nbytes)
+
+    def sync(self) -> None:
+        """Make finished writes survive a power cut."""
+        with self._errors("sync"):
+            os.fsync(self.fileno())
+
+    def cached(self, offset: int, length: int) -> bool:
+        """Whether nearly all of the range is in the page cache. False if the system does not say."""
+        return page_cache.is_cached(self.fileno(), offset, length)
+
+    def evict(self) -> None:
+        """Drop the file's clean pages from the page cache, where the system can."""
+        page_cache.evict(self.fileno())
+
+    def close(self) -> None:
+        self._descriptors = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"File({str(self.path)!r}, {self.mode!r})"
+
+    def __reduce__(self) -> str:
+        raise TypeError(f"{self!r} holds descriptors, and cannot be copied or pickled.")
+
+    @contextlib.contextmanager
+    def _errors(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OffloadError(f"Cannot {action} {self.path}: {error.strerror}.") from error

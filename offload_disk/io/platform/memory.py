@@ -1,0 +1,60 @@
+"""How much RAM this process may use. In a container that is the cgroup's limit, which psutil does not see."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+class _Layout(NamedTuple):
+    mount: str
+    limits: tuple[str, ...]
+    usage: str
+    page_cache: tuple[str, ...]  # keys of memory.stat
+
+
+_V1 = _Layout(
+    "memory", ("memory.limit_in_bytes",), "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
+)
+_V2 = _Layout("", ("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file"))
+
+
+def total_memory() -> int:
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _limits())])
+
+
+def available_memory() -> int:
+    """The bytes that can still be taken without swapping. The page cache counts as available."""
+    return max(0, min([psutil.virtual_memory().available, *(limit - used for limit, used in _limits())]))
+
+
+def _limits() -> Iterator[tuple[int, int]]:
+    """The limit and the use of each limited cgroup that this process is in, ancestors included."""
+    for folder, layout in _cgroups():
+        try:
+            limits = [int(text) for name in layout.limits if (text := (folder / name).read_text().strip()) != "max"]
+            counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            used = int((folder / layout.usage).read_text()) - sum(int(counts.get(key, 0)) for key in layout.page_cache)
+        except (OSError, ValueError):
+            continue
+        if limits:
+            yield min(limits), max(0, used)
+
+
+def _cgroups() -> Iterator[tuple[Path, _Layout]]:
+    try:
+        lines = _MEMBERSHIP.read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, name = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            layout = _V1 if controllers else _V2
+            # A container may see its own cgroup as the root of the mount, under a name that does not exist there.
+            own = Path(name.lstrip("/"))
+            for folder in (own, *own.parents):
+                yield _CGROUPS / layout.mount / folder, layout

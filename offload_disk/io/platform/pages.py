@@ -1,0 +1,83 @@
+"""Anonymous memory: map it, put it on huge pages, lock it."""
+
+import contextlib
+import ctypes
+import errno
+import mmap
+import os
+import re
+import sys
+import weakref
+from pathlib import Path
+
+from offload_disk.io.platform.libc import last_error, libc_function
+
+HUGE_PAGE = 2 << 20
+
+_not_inherited: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
+
+
+def map_pages(nbytes: int, huge: bool) -> tuple[mmap.mmap, int]:
+    """A private mapping that a forked child does not inherit, and where its `nbytes` aligned bytes start."""
+    huge = huge and nbytes >= HUGE_PAGE
+    size = nbytes + (HUGE_PAGE if huge else 0)
+    # Python's default is a shared mapping, which gets no huge pages.
+    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) if hasattr(mmap, "MAP_PRIVATE") else mmap.mmap(-1, size)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(mapping)) % HUGE_PAGE if huge else 0
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # a kernel without them
+            mapping.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE, start, nbytes)
+    if hasattr(mmap, "MADV_DONTFORK"):
+        # After a fork, copy-on-write could leave a direct read or a DMA with the child's copy of a page.
+        mapping.madvise(mmap.MADV_DONTFORK)
+        _not_inherited.add(mapping)
+    return mapping, start
+
+
+def _disown_mappings() -> None:
+    """The child has holes there, which others may fill: it must never unmap them."""
+    for mapping in _not_inherited:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(mapping))
+    _not_inherited.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_mappings)
+
+
+def lock_pages(address: int, nbytes: int) -> None:
+    """Keep the pages in RAM until they are unmapped, or raise OSError."""
+    if sys.platform == "win32":
+        from offload_disk.io.platform import windows
+
+        return windows.lock_pages(address, nbytes)
+    mlock = libc_function("mlock", ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t)
+    if mlock is None:
+        raise OSError(errno.ENOSYS, "this system has no mlock")
+    if mlock(address, nbytes):
+        raise last_error()
+
+
+def lock_limit() -> int | None:
+    """The memlock limit in bytes, or None if there is none."""
+    try:
+        import resource
+    except ImportError:
+        return None
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    return None if limit == resource.RLIM_INFINITY else limit
+
+
+def huge_page_mode() -> str | None:
+    """Transparent huge pages: "always", "madvise" or "never". None where the system has none."""
+    try:
+        chosen = re.search(r"\[(\w+)\]", Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text())
+    except OSError:
+        return None
+    return chosen[1] if chosen else None
+
+
+def trim_heap() -> None:
+    """Give the C heap's free pages back to the system, where the allocator offers that."""
+    if trim := libc_function("malloc_trim", ctypes.c_int, ctypes.c_size_t):
+        trim(0)
