@@ -1,5 +1,6 @@
 """Tiny seeded models and pipelines of real classes. Building one twice gives the same weights."""
 
+import contextlib
 import inspect
 
 import diffusers
@@ -12,17 +13,28 @@ WIDTH = 32
 """The width of every text encoder, unless it is asked for another."""
 
 
+@contextlib.contextmanager
+def _unset_memory_as_nan():
+    """Some classes leave a weight as `torch.empty` made it, which would differ from one build to the next."""
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before)
+
+
 def build(cls, seed=0, **config):
-    """A diffusers or transformers model in eval mode, with no parameter left at zero or one.
+    """A diffusers or transformers model in eval mode, with no weight left at zero or one.
 
     Many layers start at zero, and a wrong weight in or before such a layer would not show in the output.
     """
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), _unset_memory_as_nan():
         torch.manual_seed(seed)
         model = cls(cls.config_class(**config)) if issubclass(cls, transformers.PreTrainedModel) else cls(**config)
-        for parameter in model.parameters():
-            if parameter.is_floating_point():
-                parameter.add_(torch.randn_like(parameter), alpha=0.02)
+        for weight in model.state_dict().values():
+            if weight.is_floating_point():
+                weight.nan_to_num_(0.1).add_(torch.randn_like(weight), alpha=0.02)
     return model.eval()
 
 

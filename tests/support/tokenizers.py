@@ -2,6 +2,7 @@
 
 import string
 
+import tokenizers
 import transformers
 
 VOCABULARY = 64
@@ -23,3 +24,18 @@ def clip_tokenizer():
 def t5_tokenizer():
     pieces = [("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), *((letter, -1.0) for letter in ["▁", *_LETTERS])]
     return transformers.T5Tokenizer(vocab=pieces, extra_ids=0, model_max_length=MAX_LENGTH)
+
+
+def chat_tokenizer():
+    """For the language models that serve as text encoders, whose pipelines wrap the prompt in a chat."""
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE(_numbered(["<pad>", "<s>", "</s>", "<unk>", " ", *_LETTERS]), [], unk_token="<unk>")
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        pad_token="<pad>",
+        bos_token="<s>",
+        eos_token="</s>",
+        model_max_length=MAX_LENGTH,
+        chat_template="{% set said = messages[-1].content %}{{ said if said is string else said[0].text }}",
+    )
