@@ -5,7 +5,7 @@ embedding tables. The full size does not depend on how large the budget is, so a
 resident away.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from offload_disk.errors import ArgumentError
 from offload_disk.plan.grouping import Component, Piece, make_pieces, refine
@@ -18,7 +18,9 @@ from offload_disk.plan.tree import build_tree
 
 LARGE_TABLE = 64 * MIB
 OUTLIER = 1.25
-"""Under a budget, a group this many times the typical one is split rather than allowed to size the slots."""
+"""Under a budget, a group this many times the typical one is not allowed to size the slots."""
+FEW_OUTLIERS = 4
+"""More than these, all resident, would leave a long stretch of the run with nothing to read."""
 
 
 class BudgetError(ArgumentError):
@@ -50,25 +52,28 @@ class _Planner:
         self.budget = limits.host if limits.on_cpu else limits.device  # of the onload device
         self.slots = 2 if limits.overlap else 1
         self.deep = deep_slot(sum(component.root.nbytes for component in components))
-        self.pieces, self.tables = self._group()
+        self.largest_layer = max((component.root.largest_layer for component in components), default=0)
+        self.most_uses = max((component.model.uses for component in components), default=0)
+
+        self.asked, self.tables = self._group()  # as the user asked for them
+        self.trimmed, self.outliers = self._trim()  # as they stream
+        self.pieces = self.trimmed
         self.tiers: dict[Piece, Tier] = {}
         self.splits: dict[Piece, list[Piece]] = {}  # of the pieces that the ring could not hold
 
     def plan(self) -> Plan:
         limits = self.limits
-        asked, trimmed = self.pieces, self._without_outliers()
-        full_ring = ring_for([piece for piece in trimmed if piece not in self.tables], self.slots, self.deep)
-        staging = Staging.ideal(full_ring.slot_bytes) if asked and not limits.on_cpu else Staging()
+        ring = self._ring(self.trimmed)
+        staging = Staging.ideal(ring.slot_bytes) if self.asked and not limits.on_cpu else Staging()
         spent = limits.fixed_host if limits.on_cpu else limits.fixed_device
         if limits.staging_on_device:
             staging = staging.few()
             spent += staging.nbytes
 
         if self.budget is None:
-            self.tiers = {piece: Tier.PERSISTED for bundle in persistable(asked) for piece in bundle}
-            ring = full_ring
+            self.tiers = {piece: Tier.PERSISTED for bundle in persistable(self.pieces) for piece in bundle}
         else:
-            ring = self._spend_onload(self.budget, spent, trimmed, full_ring)
+            ring = self._spend_onload(self.budget, spent)
         if not limits.on_cpu and limits.host is not None:
             staging = self._spend_host(limits.host, ring, staging)
         return self._finish(ring, staging)
@@ -78,48 +83,71 @@ class _Planner:
         pieces = [piece for component in self.components for piece in make_pieces(component)]
         # Under a budget this takes in every table that some budget would find in its way. Were the choice made
         # for each budget, a larger one would go from reading a few rows to reading the table.
-        layer = max((component.root.largest_layer for component in self.components), default=0)
-        over = max(layer, LARGE_TABLE - 1) if self.budget is None else layer
+        over = max(self.largest_layer, LARGE_TABLE - 1 if self.budget is None else 0)
         pieces = refine(pieces, lambda piece: any(node.largest_table > over for node in piece.nodes))
         if self.budget is None:
             over = max([over, *(piece.group.nbytes for piece in pieces if not piece.group.table)])
         return pieces, {piece for piece in pieces if piece.group.table and piece.group.nbytes > over}
 
-    def _without_outliers(self) -> list[Piece]:
-        """Split the few largest groups, where memory is counted and the user left the grouping open."""
-        inner = [piece for piece in self.pieces if piece not in self.tables and not piece.outer]
+    def _trim(self) -> tuple[list[Piece], list[Piece]]:
+        """Keep a few large groups from sizing the slots, where memory is counted.
+
+        They are split if the user left the grouping open. If not they are returned, to be the first residents.
+        """
+        inner = [piece for piece in self.asked if piece not in self.tables and not piece.outer]
         if self.budget is None or not inner:
-            return self.pieces
+            return self.asked, []
 
         def is_open(piece: Piece) -> bool:
-            return piece.splittable and piece.component.model.grouping.num_blocks_per_group is None
+            return piece.component.model.grouping.num_blocks_per_group is None
 
-        kept = max((piece.footprint.slot for piece in inner if not is_open(piece)), default=0)
-        layer = max(component.root.largest_layer for component in self.components)
-        most = max(OUTLIER * _typical_slot(inner), kept, align_up(layer), self.deep)
-        return refine(self.pieces, lambda piece: is_open(piece) and piece.footprint.slot > most)
+        most = max(OUTLIER * _typical_slot(inner), self.deep)
+        fixed = [piece for piece in inner if not is_open(piece) and piece.footprint.slot > most]
+        if len(fixed) > FEW_OUTLIERS or any(piece.component.model.uses < self.most_uses for piece in fixed):
+            most, fixed = max(piece.footprint.slot for piece in fixed), []
+        most = max(most, self.largest_layer)
+        return refine(self.asked, lambda piece: is_open(piece) and piece.footprint.slot > most), fixed
+
+    def _ring(self, pieces: Iterable[Piece]) -> Ring:
+        """The ring at its full size."""
+        at_least = self.deep
+        if not self.limits.on_cpu and self.limits.host is not None:
+            # A table can rest in RAM only if it can cross in a slot. A small one is worth that.
+            small = (align_up(table.footprint.slot) for table in self.tables if table.group.nbytes < LARGE_TABLE)
+            at_least = max([at_least, *small])
+        return ring_for([piece for piece in pieces if piece not in self.tables], self.slots, at_least)
 
     def _cost(self, piece: Piece) -> int:
         """What a resident takes on the onload device."""
         return piece.footprint.host if self.limits.on_cpu else piece.footprint.slot
 
-    def _spend_onload(self, budget: int, spent: int, trimmed: list[Piece], full_ring: Ring) -> Ring:
+    def _queue(self) -> list[tuple[list[Piece], Tier]]:
+        """What the onload device's memory is spent on, in order."""
+        resident = Tier.HOST if self.limits.on_cpu else Tier.DEVICE
+        bundles = persistable(self.pieces)
+        persisted = {piece for bundle in bundles for piece in bundle}
+        first = [piece for piece in self.outliers if piece not in persisted]
+        others = ranked(piece for piece in self.pieces if piece not in persisted and piece not in first)
+        queue = [(bundle, Tier.PERSISTED) for bundle in bundles] + [([piece], resident) for piece in first + others]
+        return sorted(queue, key=lambda entry: entry[0][0] in self.tables)
+
+    def _spend_onload(self, budget: int, spent: int) -> Ring:
         room = budget - spent
-        everything = sum(self._cost(piece) for piece in self.pieces if piece not in self.tables)
+        everything = sum(self._cost(piece) for piece in self.asked if piece not in self.tables)
         if everything <= room:
-            self._keep_onload(room)
+            self.pieces = self.asked
+            self.tiers = self._keep_onload(room)
             return Ring()
 
-        asked, self.pieces = self.pieces, trimmed
-        if not self.limits.on_cpu and self.limits.host is not None:
-            # A table can rest in RAM only if it can cross in a slot. A small one is worth that.
-            small = [align_up(table.footprint.slot) for table in self.tables if table.group.nbytes < LARGE_TABLE]
-            full_ring = full_ring._replace(slot_bytes=max([full_ring.slot_bytes, *small]))
-        if full_ring.slots and full_ring.nbytes <= room:
-            self._keep_onload(room - full_ring.nbytes)
-            return full_ring
+        streamed = [piece for piece in self.trimmed if piece not in self.tables]
+        for kept in (self.outliers, []) if self.outliers else ([],):
+            ring = self._ring(piece for piece in streamed if piece not in kept)
+            if streamed and ring.nbytes <= room:
+                tiers = self._keep_onload(room - ring.nbytes)
+                if all(piece in tiers for piece in kept):
+                    self.tiers = tiers
+                    return ring
 
-        streamed = [piece for piece in trimmed if piece not in self.tables]
         if streamed and (squeezed := squeeze(streamed, self.slots, self.deep, room)):
             ring, finer = squeezed
             largest = max((piece.footprint.slot for piece in finer if not piece.outer), default=0)
@@ -129,33 +157,29 @@ class _Planner:
         ring, finest = least_ring(streamed)
         least = spent + min(everything, ring.nbytes)
         if self.limits.soft_host if self.limits.on_cpu else self.limits.soft_device:
-            self.pieces = asked
-            return self._spend_onload(least, spent, trimmed, full_ring)
+            return self._spend_onload(least, spent)
         reason = "the weights"
         if ring.nbytes < everything:
             group = max(finest, key=lambda piece: piece.footprint.slot).group
             reason = f"one slot for the largest layer, {'.'.join(filter(None, (group.component, group.name)))}"
         raise _too_small("max_host_memory" if self.limits.on_cpu else "max_device_memory", budget, least, spent, reason)
 
-    def _keep_onload(self, room: int) -> None:
+    def _keep_onload(self, room: int) -> dict[Piece, Tier]:
         """Spend `room` on the onload device, stopping at the first thing that does not fit."""
-        resident = Tier.HOST if self.limits.on_cpu else Tier.DEVICE
-        bundles = persistable(self.pieces)
-        for tables in (False, True):
-            queue = [(bundle, Tier.PERSISTED) for bundle in bundles if (bundle[0] in self.tables) == tables]
-            persisted = {piece for bundle, _ in queue for piece in bundle}
-            others = ranked(p for p in self.pieces if p not in persisted and (p in self.tables) == tables)
-            for bundle, tier in queue + [([piece], resident) for piece in others]:
-                cost = sum(map(self._cost, bundle))
-                if cost > room:
-                    # RAM is the last tier, so its remainder is worth filling. Doing so on a device would change
-                    # what is left for RAM, and could pack that worse.
-                    if tier is Tier.HOST:
-                        rest = [piece for piece in others if piece not in self.tiers]
-                        self.tiers.update(dict.fromkeys(pack(rest, self._cost, room), tier))
-                    return
-                room -= cost
-                self.tiers.update(dict.fromkeys(bundle, tier))
+        tiers: dict[Piece, Tier] = {}
+        queue = self._queue()
+        for at, (bundle, tier) in enumerate(queue):
+            cost = sum(map(self._cost, bundle))
+            if cost > room:
+                # RAM is the last tier, so its remainder is worth filling. Doing so on a device would change what is
+                # left for RAM, and could pack that worse.
+                if tier is Tier.HOST:
+                    rest = (later[0] for later, _ in queue[at:] if later[0] not in self.tables)
+                    tiers.update(dict.fromkeys(pack(rest, self._cost, room), tier))
+                break
+            room -= cost
+            tiers.update(dict.fromkeys(bundle, tier))
+        return tiers
 
     def _spend_host(self, budget: int, ring: Ring, staging: Staging) -> Staging:
         """Spend the RAM behind an accelerator on staging, then on what the device left."""
@@ -169,18 +193,15 @@ class _Planner:
         def cost(piece: Piece) -> int:
             return sum(part.footprint.host for part in self.splits.get(piece, [piece]))
 
-        # Ranked before the device's groups are taken out, so that the order is the same for every device budget.
-        persisted = {piece for bundle in persistable(self.pieces) for piece in bundle} - self.tables
-        order = ranked(piece for piece in self.pieces if piece not in self.tables and piece not in persisted)
-        order += [piece for piece in self.pieces if piece in persisted]
-        order.sort(key=lambda piece: -piece.component.model.uses)
-        left = [piece for piece in order if piece not in self.tiers]
+        # Carrying on down the device's queue keeps what is left on disk evenly spread.
+        left = [piece for bundle, _ in self._queue() for piece in bundle if piece not in self.tiers]
+        tables = [piece for piece in left if piece in self.tables and piece.footprint.slot <= ring.slot_bytes]
+        left = sorted((p for p in left if p not in self.tables), key=lambda piece: -piece.component.model.uses)
 
         spare = room - sum(map(cost, left))
         if spare >= in_ram.least().nbytes:
             in_ram = in_ram.few().within(spare)
-            tables = [p for p in self.pieces if p in self.tables and p not in self.tiers]
-            left += pack((p for p in tables if p.footprint.slot <= ring.slot_bytes), cost, spare - in_ram.nbytes)
+            left += pack(tables, cost, spare - in_ram.nbytes)
         elif room >= in_ram.nbytes:
             left = pack(left, cost, room - in_ram.nbytes)
         else:
@@ -218,7 +239,6 @@ class _Planner:
         else:
             host += staging.nbytes
 
-        most = max((component.model.uses for component in self.components), default=0)
         return Plan(
             groups=tuple(PlacedGroup(piece.group, tier) for piece, tier in tiers.items()),
             slots=ring.slots,
@@ -229,7 +249,7 @@ class _Planner:
             device_bytes=device,
             host_bytes=host,
             on_cpu=limits.on_cpu,
-            step_components=tuple(c.model.name for c in self.components if c.model.uses == most),
+            step_components=tuple(c.model.name for c in self.components if c.model.uses == self.most_uses),
         )
 
 
