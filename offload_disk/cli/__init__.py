@@ -2,8 +2,8 @@
 
 import sys
 import warnings
-from importlib import import_module, metadata
-from typing import Annotated, Any, NoReturn
+from importlib import import_module
+from typing import Any, NoReturn
 
 import typer
 from typer.core import TyperGroup
@@ -57,19 +57,11 @@ def _fail(message: str, code: int) -> NoReturn:
     raise typer.Exit(code)
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        typer.echo(f"offload-disk {metadata.version('offload-disk')}")
-        raise typer.Exit
-
-
 app = typer.Typer(cls=_Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
 @app.callback()
-def _root(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
-) -> None:
+def _root() -> None:
     """Run diffusers models that fit neither the GPU nor RAM, streamed from disk."""
 
 
