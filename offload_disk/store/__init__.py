@@ -1,0 +1,24 @@
+"""Where each weight's bytes are: in a checkpoint, in a spill file, or in memory."""
+
+from offload_disk.store.extent import CPU_ALIGNMENT, Extent, Memory, bytes_of, phase_of, span
+from offload_disk.store.folder import SpillFile, SpillFolder, check_folder, default_folder
+from offload_disk.store.header import Entry, read_header
+from offload_disk.store.source import SourceFile
+from offload_disk.store.store import Store
+
+__all__ = [
+    "CPU_ALIGNMENT",
+    "Entry",
+    "Extent",
+    "Memory",
+    "SourceFile",
+    "SpillFile",
+    "SpillFolder",
+    "Store",
+    "bytes_of",
+    "check_folder",
+    "default_folder",
+    "phase_of",
+    "read_header",
+    "span",
+]

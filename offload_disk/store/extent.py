@@ -36,9 +36,15 @@ class Extent:
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Extent":
         """The extent of a plain tensor where it lies. Shares its memory."""
+        tensor = tensor.resolve_conj().resolve_neg()  # copies only a lazy view, whose bytes are not its values
         data = bytes_of(tensor)
         layout = tensor.dtype, tuple(tensor.shape), tuple(tensor.stride())
         return cls(Memory(data), 0, data.numel(), *layout, phase_of(tensor))
+
+    @property
+    def in_phase(self) -> bool:
+        """Whether the bytes land at their phase when whole pages of the file are read or mapped."""
+        return self.offset % CPU_ALIGNMENT == self.phase
 
     def view(self, data: torch.Tensor, at: int = 0) -> torch.Tensor:
         """The tensor whose bytes start at `data[at]`, on a storage object of its own that keeps `data` alive."""
@@ -56,6 +62,21 @@ def span(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> in
     if 0 in shape:
         return 0
     return (1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))) * dtype.itemsize
+
+
+def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether the elements fill their span, in whatever order, without a gap or an overlap."""
+    expected = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size != 1 and stride != expected:
+            return 0 in shape
+        expected *= size
+    return True
+
+
+def is_row_major(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    steps = [stride for size, stride in zip(shape, strides, strict=True) if size != 1]
+    return is_dense(shape, strides) and steps == sorted(steps, reverse=True)
 
 
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,64 @@
+"""Casts weights on their way into a spill file, and names the result by what it was made from."""
+
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import groupby
+
+import torch
+import xxhash
+
+from offload_disk.store.extent import Extent, Memory, bytes_of, is_dense, span
+from offload_disk.store.reader import Piece, Reader
+
+
+def source_digest(extents: Iterable[Extent], recipe: str) -> str | None:
+    """Names these bytes, and what is done to them, without reading them. None if some are in no file."""
+    digest = xxhash.xxh3_128(recipe.encode())
+    files: dict[object, object] = {}
+    for extent in extents:
+        source = extent.source
+        if isinstance(source, Memory):
+            return None
+        if source not in files:
+            source.check()
+            # No device number: it changes between boots, and between the machines that mount one share.
+            state = (*source.version[1:], source.file.stat().st_ctime_ns)
+            files[source] = source.path.name if source.spilled else state
+        digest.update(repr((files[source], extent.offset, extent.dtype, extent.shape, extent.strides)).encode())
+    return digest.hexdigest()
+
+
+def converted_layout(extent: Extent, dtypes: Sequence[torch.dtype]) -> Extent:
+    """`extent` with the dtype, strides and phase that the casts will give it."""
+    dtype, strides = (extent.dtype, *dtypes)[-1], extent.strides
+    if not is_dense(extent.shape, strides) and any(step != extent.dtype for step in dtypes):
+        strides = torch.empty_like(torch.empty_strided(extent.shape, strides, device="meta")).stride()
+    return replace(extent, length=span(extent.shape, strides, dtype), dtype=dtype, strides=strides, phase=0)
+
+
+def converted_pieces(
+    extents: Sequence[Extent], dtypes: Sequence[torch.dtype], device: torch.device, reader: Reader
+) -> Generator[Piece, None, None]:
+    """A cast works element by element, so a dense weight of any size takes only a piece's worth of memory."""
+
+    def cast(tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.to(device)
+        for dtype in dtypes:
+            tensor = tensor.to(dtype)
+        return tensor
+
+    with closing(reader.pieces(extents)) as pieces:
+        for number, own_pieces in groupby(pieces, key=lambda piece: piece.number):
+            extent = extents[number]
+            if is_dense(extent.shape, extent.strides):
+                for _, start, data in own_pieces:
+                    if data.storage_offset() % extent.dtype.itemsize or data.data_ptr() % extent.dtype.itemsize:
+                        data = data.clone()
+                    result = cast(data.view(extent.dtype))
+                    yield Piece(number, start // extent.dtype.itemsize * result.element_size(), bytes_of(result))
+            else:
+                whole = torch.empty(extent.length, dtype=torch.uint8, device=device)
+                for _, start, data in own_pieces:
+                    whole[start : start + len(data)] = data
+                yield Piece(number, 0, bytes_of(cast(extent.view(whole))))

@@ -1,0 +1,211 @@
+"""Proves that a tensor equals bytes of a file, so that it can be read in place.
+
+Where the kernel shows its page tables, they say which file a tensor maps and that nobody wrote to it, and no weight
+is read. Elsewhere the files' headers suggest where the tensor may lie, and its bytes are compared.
+"""
+
+import stat
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from offload_disk.errors import Fallbacks, OffloadError
+from offload_disk.io.platform.mappings import PAGE, PageTables, Region, mapped_files, page_tables
+from offload_disk.store.extent import CPU_ALIGNMENT, Extent, Memory, bytes_of, phase_of, span
+from offload_disk.store.header import read_header
+from offload_disk.store.mapping import OwnMapping, own_mappings
+from offload_disk.store.reader import Reader, same_bytes
+from offload_disk.store.source import SourceFile, Version, changed_error
+
+MAX_FILES = 256
+"""Each file costs a descriptor, of which a process usually has 1024."""
+
+_SAMPLE_BYTES = 64
+_MAX_GUESSES = 8
+
+_Place = tuple[SourceFile, int]
+_Range = TypeVar("_Range", Region, OwnMapping)
+
+
+def locate(
+    tensors: Mapping[str, torch.Tensor], hints: Sequence[Path], reader: Reader, fallbacks: Fallbacks
+) -> dict[str, Extent]:
+    plain = {name: tensor for name, tensor in tensors.items() if _is_plain(tensor)}
+    if not plain:
+        return {}
+    files = _Files(fallbacks)
+    places: dict[str, _Place | None] = {}
+    with page_tables() as tables:
+        proof = _ByPageTables(tables, files, reader) if tables else _ByComparison(hints, files, reader)
+        for name, tensor in plain.items():
+            if tensor.numel():
+                places[name] = proof.place_of(name, tensor)
+
+    # An empty tensor equals no bytes of any file, and must not be the reason for a spill.
+    anywhere = next(((place[0], 0) for place in places.values() if place), None)
+    located = {}
+    for name, tensor in plain.items():
+        if place := places.get(name, anywhere):
+            layout = tensor.dtype, tuple(tensor.shape), tuple(tensor.stride())
+            located[name] = Extent(*place, _length(tensor), *layout, place[1] % CPU_ALIGNMENT)
+    return located
+
+
+class _Files:
+    """Opens each file once, and no more files than a process can hold."""
+
+    def __init__(self, fallbacks: Fallbacks) -> None:
+        self._fallbacks = fallbacks
+        self._opened: dict[Path, SourceFile | None] = {}
+        self._own = own_mappings()
+
+    def open(self, path: Path) -> SourceFile | None:
+        if path not in self._opened:
+            self._opened[path] = self._open(path)
+        return self._opened[path]
+
+    def _open(self, path: Path) -> SourceFile | None:
+        if len(self._opened) >= MAX_FILES:
+            message = f"The weights lie in more than {MAX_FILES} files. Those of the other files are spilled."
+            self._fallbacks.note("many files", message)
+            return None
+        try:
+            return SourceFile.open(path, self._fallbacks) if stat.S_ISREG(path.stat().st_mode) else None
+        except (OSError, OffloadError):
+            return None
+
+    def own_place(self, address: int, length: int) -> _Place | None:
+        """Where the store itself mapped these addresses from. That file may have lost its name since."""
+        mapping = _covering(self._own, address, length)
+        if mapping is None:
+            return None
+        source = SourceFile.held(mapping.version) or self.open(mapping.path)
+        if source is None or source.version[:2] != mapping.version[:2]:
+            return None
+        if source.version != mapping.version:
+            raise changed_error(mapping.path)  # the tensor shows the change too, so spilling it would be no cure
+        source.check()
+        return source, mapping.offset + address - mapping.start
+
+
+class _ByPageTables:
+    def __init__(self, tables: PageTables, files: _Files, reader: Reader) -> None:
+        self._tables = tables
+        self._files = files
+        self._reader = reader
+        self._sources: dict[tuple[int, int], SourceFile | None] = {}
+
+    def place_of(self, name: str, tensor: torch.Tensor) -> _Place | None:
+        address, length = tensor.data_ptr(), _length(tensor)
+        place = self._files.own_place(address, length) or self._mapped_place(address, length)
+        if place is None:
+            return None
+        source, offset = place
+        if offset + length > source.version.size:
+            raise changed_error(source.path)  # it was cut, and touching the tensor would end the process
+        try:
+            written = self._tables.written_pages(address, length)
+        except OSError:
+            return None
+        for page in written:
+            begin, end = max(page - address, 0), min(page + PAGE - address, length)
+            if begin > 0 and end < length:
+                return None
+            # The first and the last page are shared with neighbours, and the write may have been to one of those.
+            in_file = self._reader.read_bytes(source, offset + begin, end - begin)
+            if not same_bytes(in_file, bytes_of(tensor)[begin:end]):
+                return None
+        return place
+
+    def _mapped_place(self, address: int, length: int) -> _Place | None:
+        region = _covering(self._tables.regions, address, length)
+        if region is None or region.writes_through:
+            return None
+        if region.inode not in self._sources:
+            self._sources[region.inode] = None
+            with suppress(OSError):
+                source = self._files.open(region.path)
+                if source is not None and self._tables.shows(region, source.file.fileno()):
+                    self._sources[region.inode] = source
+        source = self._sources[region.inode]
+        return None if source is None else (source, region.offset + address - region.start)
+
+
+class _ByComparison:
+    def __init__(self, hints: Sequence[Path], files: _Files, reader: Reader) -> None:
+        self._files = files
+        self._reader = reader
+        # Candidates have the tensor's length and, for the same bits, its phase.
+        self._by_name: dict[tuple[int, int, str], list[tuple[Path, int]]] = defaultdict(list)
+        self._unsampled: dict[tuple[int, int], list[tuple[Path, int]]] = defaultdict(list)
+        self._by_sample: dict[tuple[int, int, bytes], list[tuple[Path, int]]] = defaultdict(list)
+        for path in _safetensors_files([*mapped_files(), *hints]):
+            with suppress(OffloadError):
+                for name, entry in read_header(path).items():
+                    kind = entry.length, entry.offset % CPU_ALIGNMENT
+                    self._by_name[*kind, name].append((path, entry.offset))
+                    self._unsampled[kind].append((path, entry.offset))
+
+    def place_of(self, name: str, tensor: torch.Tensor) -> _Place | None:
+        data = bytes_of(tensor)
+        as_bytes = Extent(Memory(data), 0, len(data), torch.uint8, (len(data),), (1,), 0)
+        for source, offset in islice(self._guesses(name, data), _MAX_GUESSES):
+            if self._reader.equals(replace(as_bytes, source=source, offset=offset), data):
+                return source, offset
+        return None
+
+    def _guesses(self, name: str, data: torch.Tensor) -> Iterator[_Place]:
+        if own := self._files.own_place(data.data_ptr(), len(data)):
+            yield own
+            return
+        length, phase = len(data), phase_of(data)
+        yield from self._opened(self._by_name.get((length, phase, name), []), length)
+        # Loaders rename weights. A few bytes from the middle tell the entries of one length apart.
+        middle = slice(length // 2, min(length, length // 2 + _SAMPLE_BYTES))
+        for source, offset in self._opened(self._unsampled.pop((length, phase), []), length):
+            sample = self._reader.read_bytes(source, offset + middle.start, middle.stop - middle.start)
+            self._by_sample[length, phase, sample.numpy().tobytes()].append((source.path, offset))
+        yield from self._opened(self._by_sample.get((length, phase, data[middle].numpy().tobytes()), []), length)
+
+    def _opened(self, places: Sequence[tuple[Path, int]], length: int) -> Iterator[_Place]:
+        for path, offset in places:
+            source = self._files.open(path)
+            if source is not None and offset + length <= source.version.size:
+                yield source, offset
+
+
+def _safetensors_files(paths: Sequence[Path]) -> list[Path]:
+    """Each file once. The hub's cache keeps its files under names without a suffix, so only folders are filtered."""
+    files: dict[Version, Path] = {}
+    for path in map(Path, paths):
+        for file in sorted(path.glob("*.safetensors")) + sorted(path.glob("*/*.safetensors")) or [path]:
+            with suppress(OSError):
+                if stat.S_ISREG((status := file.stat()).st_mode):
+                    files.setdefault(Version.of(status), file.absolute())
+    return list(files.values())
+
+
+def _covering(ranges: Sequence[_Range], address: int, length: int) -> _Range | None:
+    after = bisect_right(ranges, address, key=lambda entry: entry.start)
+    return ranges[after - 1] if after and address + length <= ranges[after - 1].end else None
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's values are its bytes, in this process's memory."""
+    return (
+        type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and tensor.device.type == "cpu"
+        and tensor.layout == torch.strided
+        and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def _length(tensor: torch.Tensor) -> int:
+    return span(tensor.shape, tensor.stride(), tensor.dtype)

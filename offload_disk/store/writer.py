@@ -1,0 +1,136 @@
+"""Writes one spill file: while the engine writes some chunks of a staging ring, the next is filled and hashed."""
+
+import os
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+import xxhash
+
+from offload_disk.errors import Fallbacks, OffloadError
+from offload_disk.io import BLOCK, Engine, File, Ticket, host_buffer
+from offload_disk.store.layout import Layout
+from offload_disk.store.reader import Piece
+
+_CHUNKS = 8
+_BACKDATE_NS = 2_000_000_000  # the coarsest file systems count time in steps of two seconds
+
+
+def checksum_of(parts: Iterable[torch.Tensor]) -> str:
+    digest = xxhash.xxh3_128()
+    for part in parts:
+        digest.update(part.cpu().numpy().data)
+    return digest.hexdigest()
+
+
+def padded(layout: Layout, pieces: Iterable[Piece]) -> Iterator[torch.Tensor]:
+    """The file's data section in parts: the weights' pieces with zeros between them."""
+    zeros = torch.zeros(BLOCK, dtype=torch.uint8, device="cpu")
+    end = 0
+    for piece in pieces:
+        start = layout.starts[piece.number] + piece.start
+        yield from _repeat(zeros, start - end)
+        yield piece.data
+        end = start + piece.data.numel()
+    yield from _repeat(zeros, layout.data_bytes - end)
+
+
+def _repeat(zeros: torch.Tensor, length: int) -> Iterator[torch.Tensor]:
+    for start in range(0, length, len(zeros)):
+        yield zeros[: length - start]
+
+
+class Writer:
+    """One file on its way to the disk. It is complete and synced when `write` returns."""
+
+    def __init__(self, path: Path, layout: Layout, engine: Engine, fallbacks: Fallbacks, staging_bytes: int) -> None:
+        self._path = path
+        self._layout = layout
+        self._engine = engine
+        self._fallbacks = fallbacks
+        self._chunk_bytes = max(BLOCK, min(staging_bytes // _CHUNKS // BLOCK * BLOCK, layout.data_bytes))
+        self._tickets: deque[Ticket] = deque()
+
+    @torch.inference_mode(False)
+    def write(self, pieces: Iterable[Piece], source: str | None, device: torch.device | None) -> str:
+        """Returns the data's checksum. `device` is the accelerator that pieces may be on."""
+        with self._disk_errors():
+            file = File(self._path, "w", fallbacks=self._fallbacks)
+        with file:
+            try:
+                with self._disk_errors():
+                    file.allocate(self._layout.file_bytes)
+                checksum = self._write_data(file, padded(self._layout, pieces), device)
+                header = torch.frombuffer(bytearray(self._layout.header(checksum, source)), dtype=torch.uint8)
+                self._submit(file, 0, header)
+                self._drain(0)
+                with self._disk_errors():
+                    file.sync()
+            finally:
+                for ticket in self._tickets:
+                    ticket.cancel()
+        # A change is noticed by the mtime, which a write within the same tick of the clock would leave as it is.
+        past = time.time_ns() - _BACKDATE_NS
+        os.utime(self._path, ns=(past, past))
+        return checksum
+
+    def _write_data(self, file: File, parts: Iterable[torch.Tensor], device: torch.device | None) -> str:
+        total, size = self._layout.data_bytes, self._chunk_bytes
+        ring_bytes = max(size, min(_CHUNKS * size, total))
+        # The kernel locks the pages of a direct write itself, so only a device's copies gain from locking the ring.
+        ring = host_buffer(ring_bytes, lock=device is not None, device=device, fallbacks=self._fallbacks).data
+        digest = xxhash.xxh3_128()
+        done = 0
+        for part in parts:
+            while part.numel():
+                filled = done % size
+                if not filled:
+                    self._drain(_CHUNKS - 1)
+                chunk = ring[done // size % _CHUNKS * size :][:size]
+                length = min(part.numel(), size - filled)
+                _copy_and_hash(part[:length], chunk[filled : filled + length], digest)
+                part, done, filled = part[length:], done + length, filled + length
+                if filled == size or done == total:
+                    self._submit(file, self._layout.data_start + done - filled, chunk[:filled])
+        return digest.hexdigest()
+
+    def _submit(self, file: File, offset: int, data: torch.Tensor) -> None:
+        with self._disk_errors():
+            self._tickets.append(self._engine.write(file, offset, data))
+
+    def _drain(self, in_flight: int) -> None:
+        with self._disk_errors():
+            while len(self._tickets) > in_flight:
+                self._tickets[0].wait()
+                self._tickets.popleft()
+
+    @contextmanager
+    def _disk_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, OffloadError) as error:
+            raise write_error(self._path.parent, self._layout.file_bytes, error) from error
+
+
+def _copy_and_hash(part: torch.Tensor, target: torch.Tensor, digest: xxhash.xxh3_128) -> None:
+    """Hashes the copy, so that the checksum is of what is written even if the source changes meanwhile."""
+    staged = target.numpy()
+    if part.device.type != "cpu":
+        target.copy_(part)
+        digest.update(staged.data)
+        return
+    # In steps that stay in the processor's cache, the hash reads no memory.
+    source, step = part.numpy(), 1 << 19
+    for start in range(0, len(source), step):
+        staged[start : start + step] = source[start : start + step]
+        digest.update(staged[start : start + step].data)
+
+
+def write_error(folder: Path, nbytes: int, cause: Exception) -> OffloadError:
+    return OffloadError(
+        f"Cannot write {nbytes:,} bytes to the spill folder {folder}: {str(cause).rstrip('.')}. "
+        "Free some space, or set offload_to_disk_path to a folder on another drive."
+    )
