@@ -5,6 +5,7 @@ from offload_disk.plan.predict import predict_step
 from offload_disk.plan.records import Footprint, Group, Grouping, Limits, Member, Model, PlacedGroup, Tier
 from offload_disk.plan.result import Plan, bytes_by_place
 from offload_disk.plan.sizes import format_size, parse_size
+from offload_disk.plan.tree import compiled_blocks, has_forward
 
 __all__ = [
     "BudgetError",
@@ -18,7 +19,9 @@ __all__ = [
     "Plan",
     "Tier",
     "bytes_by_place",
+    "compiled_blocks",
     "format_size",
+    "has_forward",
     "make_plan",
     "parse_size",
     "predict_step",

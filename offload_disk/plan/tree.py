@@ -8,6 +8,9 @@ from torch import nn
 
 from offload_disk.plan.records import Model
 
+_LISTS = nn.ModuleList, nn.Sequential
+_COMPILED_CHILD = "_orig_mod"  # of the wrapper that `torch.compile` returns
+
 
 @dataclass(eq=False, slots=True)
 class Node:
@@ -51,23 +54,24 @@ def build_tree(model: Model) -> Node | None:
     def all_weights(path: str, module: nn.Module) -> list[str]:
         return owned.get(path, []) + [name for child in below(path, module) for name in all_weights(*child)]
 
-    def visit(path: str, module: nn.Module, ancestors_own: list[str]) -> Node | None:
-        hookable = not path or _has_forward(module)
+    def visit(path: str, module: nn.Module, ancestors_own: list[str], is_block: bool) -> Node | None:
+        hookable = not path or has_forward(module)
+        lists_blocks = isinstance(module, _LISTS)
         own: list[str] = []
         children: list[Node] = []
         if not module._modules and hookable:
             own += owned.get(path, ())
-        elif _is_sealed(module):
+        elif _is_sealed(module) or (is_block and _is_compiled(module)):
             own += all_weights(path, module)
         else:
             binder = own if hookable else ancestors_own
             binder += owned.get(path, ())
-            children = [node for child in below(path, module) if (node := visit(*child, binder))]
+            children = [node for child in below(path, module) if (node := visit(*child, binder, lists_blocks))]
         if not own and not children:
             return None
 
         own_bytes = sum(model.sizes[name] for name in own)
-        is_list = bool(children) and isinstance(module, nn.ModuleList | nn.Sequential)
+        is_list = bool(children) and lists_blocks
         is_table = not children and len(own) == 1 and own[0] in tables
         table, layer = (own_bytes, 0) if is_table else (0, own_bytes)
         node = Node(path, own, children, hookable, is_list, is_table, own_bytes, is_list, table, layer)
@@ -78,17 +82,28 @@ def build_tree(model: Model) -> Node | None:
             node.largest_layer = max(node.largest_layer, child.largest_layer)
         return node
 
-    return visit("", model.module, [])
+    return visit("", model.module, [], False)
 
 
-def _has_forward(module: nn.Module) -> bool:
+def has_forward(module: nn.Module) -> bool:
+    """Whether the module is ever called, rather than only holding others."""
     # Asked of the class, because hooks put a `forward` on instances and the groups must not change when they do.
-    return type(module).forward is not nn.Module.forward
+    return type(module).forward is not nn.Module.forward or _COMPILED_CHILD in module._modules
+
+
+def compiled_blocks(root: nn.Module) -> list[nn.Module]:
+    """The blocks that are compiled. A full graph cannot hold a hook, so they are never split."""
+    lists = (module for module in root.modules() if isinstance(module, _LISTS))
+    return [block for blocks in lists for block in blocks.children() if _is_compiled(block)]
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    return has_forward(module) and (module._compiled_call_impl is not None or _COMPILED_CHILD in module._modules)
 
 
 def _is_sealed(module: nn.Module) -> bool:
     """torch's own composite layers read their children's weights without calling them."""
-    if isinstance(module, nn.Sequential) or not _has_forward(module):
+    if isinstance(module, nn.Sequential) or not has_forward(module):
         return False
     homes = type(module).__module__, getattr(type(module).forward, "__module__", None) or ""
     return any(home.startswith(("torch.nn.modules.", "torch.nn.utils.")) for home in homes)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from offload_disk.plan import Limits, Member, make_plan
+from offload_disk.plan import Limits, Member, compiled_blocks, make_plan
 from tests.support import models
 from tests.support.plans import KIB, MIB, Block, check_groups, describe, layer, names, stack, weight
 
@@ -97,6 +97,16 @@ def test_torchs_composite_layers_are_never_split(build):
         model = describe(Block(sealed=build()), offload_type="leaf_level")
     for limits in SLOTS_ONLY, Limits(on_cpu=True, device=None, host=0, soft_host=True):
         assert names(make_plan([model], limits)) == ["sealed"]
+
+
+def test_compiled_blocks_are_never_split():
+    module = stack(3, MIB, MIB)
+    module.blocks[0].compile(backend="eager")
+    module.blocks[1] = torch.compile(module.blocks[1], backend="eager")
+    assert compiled_blocks(module) == list(module.blocks[:2])
+    for level in LEVELS:
+        plan = make_plan([describe(module, offload_type=level)], Limits(True, None, 0, soft_host=True))
+        assert names(plan)[:2] == ["blocks.0", "blocks.1"]
 
 
 def test_small_neighbouring_leaves_travel_as_one_read():
