@@ -1,0 +1,156 @@
+"""The benchmark's models: how each is loaded, and what one step of it is. Their configs are in models.json."""
+
+import json
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module, resources
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+
+_TEXT_TOKENS = 16
+
+Step = Callable[[], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Component:
+    name: str
+    class_path: str
+    config: dict[str, Any]
+
+    @property
+    def model_class(self) -> Any:
+        library, name = self.class_path.split(".")
+        return getattr(import_module(library), name)
+
+    @property
+    def of_transformers(self) -> bool:
+        return self.class_path.startswith("transformers.")
+
+    def build_empty(self) -> Any:
+        model_class = self.model_class
+        with torch.device("meta"):
+            if self.of_transformers:
+                return model_class(model_class.config_class(**self.config))
+            return model_class(**self.config)
+
+
+@dataclass(frozen=True)
+class Model(ABC):
+    small: bool
+    name: ClassVar[str]
+
+    @property
+    def components(self) -> list[Component]:
+        entries = json.loads(resources.files(__package__).joinpath("models.json").read_text())[self.name]
+        return [
+            Component(name, entry["class"], entry["config"] | (entry["small"] if self.small else {}))
+            for name, entry in entries.items()
+        ]
+
+    def load(self, checkpoint: Path, **options: Any) -> dict[str, Any]:
+        return {c.name: c.model_class.from_pretrained(checkpoint / c.name, **options) for c in self.components}
+
+    def assemble(self, modules: dict[str, Any]) -> Any:
+        """What a user would call and offload: the module itself, or a pipeline."""
+        [module] = modules.values()
+        return module
+
+    def uses(self, component: str) -> int:
+        """How often one step calls this component."""
+        return 1
+
+    def fit(self, tokens: int) -> int:
+        """The nearest number of image tokens that the model takes."""
+        return tokens
+
+    @abstractmethod
+    def step(self, target: Any, tokens: int, device: torch.device) -> Step:
+        """A call of `target` on seeded inputs, the same in every process."""
+
+
+class Flux(Model):
+    name = "flux"
+
+    def step(self, target: Any, tokens: int, device: torch.device) -> Step:
+        config, noise, index = target.config, _noise(device), torch.arange(tokens, device=device)
+        side = math.isqrt(tokens)
+        inputs = {
+            "hidden_states": noise(1, tokens, config.in_channels),
+            "encoder_hidden_states": noise(1, _TEXT_TOKENS, config.joint_attention_dim),
+            "pooled_projections": noise(1, config.pooled_projection_dim),
+            "timestep": torch.tensor([0.5], device=device),
+            "img_ids": torch.stack([torch.zeros_like(index), index // side, index % side], dim=1).float(),
+            "txt_ids": torch.zeros(_TEXT_TOKENS, 3, device=device),
+        }
+        return lambda: target(**inputs).sample
+
+
+class UNet(Model):
+    """SDXL's blocks and its 1,680 tensors, at half the width. A token is a latent pixel."""
+
+    name = "unet"
+
+    def fit(self, tokens: int) -> int:
+        return (4 * max(1, round(math.sqrt(tokens) / 4))) ** 2  # it is halved twice
+
+    def step(self, target: Any, tokens: int, device: torch.device) -> Step:
+        config, noise, side = target.config, _noise(device), math.isqrt(tokens)
+        pooled = config.projection_class_embeddings_input_dim - 6 * config.addition_time_embed_dim
+        inputs = {
+            "sample": noise(1, config.in_channels, side, side),
+            "timestep": torch.tensor([500], device=device),
+            "encoder_hidden_states": noise(1, _TEXT_TOKENS, config.cross_attention_dim),
+            "added_cond_kwargs": {"text_embeds": noise(1, pooled), "time_ids": noise(1, 6)},
+        }
+        return lambda: target(**inputs).sample
+
+
+class Pipeline(Model):
+    """T5, a PixArt denoiser and a VAE. A step is a whole generation, and a token is 16 by 16 pixels."""
+
+    name = "pipeline"
+    denoising_steps = 3
+
+    def assemble(self, modules: dict[str, Any]) -> Any:
+        from diffusers import DDIMScheduler, PixArtSigmaPipeline
+        from transformers import ByT5Tokenizer  # the one T5 tokenizer that needs no vocabulary file
+
+        pipeline = PixArtSigmaPipeline(tokenizer=ByT5Tokenizer(), scheduler=DDIMScheduler(), **modules)
+        pipeline.set_progress_bar_config(disable=True)
+        return pipeline
+
+    def uses(self, component: str) -> int:
+        return self.denoising_steps if component == "transformer" else 1
+
+    def fit(self, tokens: int) -> int:
+        return round(math.sqrt(tokens)) ** 2
+
+    def step(self, target: Any, tokens: int, device: torch.device) -> Step:
+        pixels = 16 * math.isqrt(tokens)
+        return lambda: (
+            target(
+                "a lighthouse",
+                num_inference_steps=self.denoising_steps,
+                guidance_scale=1.0,
+                height=pixels,
+                width=pixels,
+                max_sequence_length=_TEXT_TOKENS,
+                generator=torch.Generator().manual_seed(0),
+                clean_caption=False,
+                use_resolution_binning=False,
+                output_type="pt",
+            ).images
+        )
+
+
+def _noise(device: torch.device) -> Callable[..., torch.Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=generator).to(device)
+
+
+MODELS: dict[str, Callable[[bool], Model]] = {Flux.name: Flux, UNet.name: UNet, Pipeline.name: Pipeline}

@@ -1,0 +1,210 @@
+"""The ways of holding weights that are compared, and how one step of each is timed. Runs in the workers."""
+
+import gc
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import psutil
+import xxhash
+
+from offload_disk.cli.bench import machine
+from offload_disk.cli.bench.models import Step
+from offload_disk.cli.bench.worker import Setup
+from offload_disk.errors import OffloadError
+from offload_disk.io import host_buffer
+from offload_disk.plan import predict_step
+from offload_disk.store.extent import CPU_ALIGNMENT
+
+if TYPE_CHECKING:
+    from offload_disk.api import Offload
+
+_QUIET_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Mode:
+    name: str
+    enable: Callable[["Runner"], None]
+    offloads: bool = True
+    options: dict[str, Any] = field(default_factory=dict, compare=False)  # for `enable_group_offload`
+
+    @property
+    def is_peer(self) -> bool:
+        return self.offloads and self.enable is not _enable_ours
+
+
+@dataclass(frozen=True)
+class Start:
+    """From the end of the imports to the first output."""
+
+    enable_seconds: float
+    first_output_seconds: float  # loading and enabling included
+    written_bytes: int
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One sample. Times and traffic are per step."""
+
+    seconds: float
+    disk_bytes: int  # by the kernel's count
+    streamed_bytes: int  # by the count of `stats()`
+    hook_seconds: float  # per bind
+    peak_rss_bytes: int  # above the imports, since the process started
+    digests: frozenset[str]  # of every output
+
+
+class Runner:
+    """One model in one mode."""
+
+    def __init__(self, setup: Setup, mode: Mode, folder: Path) -> None:
+        self.setup, self.mode, self.folder = setup, mode, folder
+        self.modules: dict[str, Any] = {}
+        self.target: Any = None
+        self.offload: Offload | None = None
+        self.files: list[Path] = []  # those that a step reads
+        self._imports_rss = psutil.Process().memory_info().rss
+        self._excused_seconds = 0.0
+
+    def start(self, tokens: int) -> Start:
+        setup = self.setup
+        (machine.evict if self.mode.offloads else machine.preload)(setup.shards)
+        started = time.perf_counter()
+        self.modules = setup.model.load(setup.checkpoint)
+        self.target = setup.model.assemble(self.modules)
+        loaded = time.perf_counter()
+        self.mode.enable(self)
+        enabled = time.perf_counter()
+        output = setup.model.step(self.target, tokens, setup.device)().cpu()
+        finished = time.perf_counter()
+        if not output.isfinite().all():
+            raise OffloadError("an output that is not finite")
+        gc.collect()  # a dead tensor that still maps the checkpoint would keep it in the page cache
+        self.settle()
+        return Start(enabled - loaded, finished - started, machine.size_of(self.folder))
+
+    def turn(self, tokens: int, cold: bool) -> Turn:
+        """Time steps until there are enough of them to trust.
+
+        A runtime that reads ahead fills its slots while it rests, so its first step is cheaper than the rest. That
+        step only leads in, and after it the clock never stops. Another mode's first step counts if it is long.
+        """
+        enough = 0.05 if self.setup.model.small else 1.0
+        step = self.setup.model.step(self.target, tokens, self.setup.device)
+        if not cold:
+            machine.preload(self.files)
+        disk, streamed, (hooks, binds) = machine.disk_bytes(), self.streamed_bytes(), self._hooks()
+
+        with ExitStack() as hooks_that_evict:
+            # Before each call of a component, or a pipeline's later denoising steps would find their weights cached.
+            for module in self.modules.values() if cold else ():
+                hooks_that_evict.enter_context(module.register_forward_pre_hook(self._evict))
+            steps = [self._time(step)]
+            lead_in = int(self.offload is not None or steps[0][0] < enough)
+            while (timed := sum(seconds for seconds, _ in steps[lead_in:])) < enough:
+                steps.append(self._time(step))
+
+        self.settle()
+        hooks_after, binds_after = self._hooks()
+        return Turn(
+            seconds=timed / (len(steps) - lead_in),
+            disk_bytes=(machine.disk_bytes() - disk) // len(steps),
+            streamed_bytes=(self.streamed_bytes() - streamed) // len(steps),
+            hook_seconds=(hooks_after - hooks) / max(1, binds_after - binds),
+            peak_rss_bytes=machine.peak_rss() - self._imports_rss,
+            digests=frozenset(digest for _, digest in steps),
+        )
+
+    def predict(self, disk_speed: float, compute_seconds: float) -> float:
+        assert self.offload is not None
+        return predict_step(self.offload.plan, disk_speed, compute_seconds=compute_seconds)
+
+    def streamed_bytes(self) -> int:
+        return self.offload.stats().bytes_read if self.offload else 0
+
+    def settle(self) -> None:
+        """Wait until reading ahead has stopped. Then the counters cover whole steps, and the disk is free."""
+        seen = None
+        while self.offload and seen != (seen := (machine.disk_bytes(), self.streamed_bytes())):
+            time.sleep(_QUIET_SECONDS)
+
+    def _time(self, step: Step) -> tuple[float, str]:
+        self._excused_seconds = 0.0
+        started = time.perf_counter()
+        digest = xxhash.xxh3_64_hexdigest(step().cpu().contiguous().numpy().data)
+        return time.perf_counter() - started - self._excused_seconds, digest
+
+    def _evict(self, *call: object) -> None:
+        started = time.perf_counter()
+        machine.evict(self.files)
+        if self.offload is None:  # nothing reads ahead for this mode during the pause, so it is not charged for it
+            self._excused_seconds += time.perf_counter() - started
+
+    def _hooks(self) -> tuple[float, int]:
+        from offload_disk.api import hook_seconds
+
+        return hook_seconds(self.offload) if self.offload else (0.0, 0)
+
+
+def _move_to_device(runner: Runner) -> None:
+    runner.target.to(runner.setup.device)
+    if runner.setup.device.type == "cpu":
+        runner.files = runner.setup.shards
+
+
+def _copy_to_huge_pages(runner: Runner) -> None:
+    weights = [weight for module in runner.modules.values() for weight in module.parameters()]
+    sizes = [-(-weight.nbytes // CPU_ALIGNMENT) * CPU_ALIGNMENT for weight in weights]
+    places = host_buffer(sum(sizes), lock=False).data[: sum(sizes)].split(sizes)
+    for weight, place in zip(weights, places, strict=True):
+        weight.data = place[: weight.nbytes].view(weight.dtype).view(weight.shape).copy_(weight)
+
+
+def _enable_diffusers(runner: Runner) -> None:
+    from diffusers.hooks import apply_group_offloading
+
+    device = runner.setup.device
+    streams = device.type in ("cuda", "xpu")  # its fastest setting
+    for name, module in runner.modules.items():
+        apply_group_offloading(
+            module,
+            device,
+            num_blocks_per_group=1,
+            use_stream=streams,
+            record_stream=streams,
+            offload_to_disk_path=str(runner.folder / name),
+        )
+    runner.files = machine.files_in(runner.folder)
+
+
+def _enable_accelerate(runner: Runner) -> None:
+    from accelerate import disk_offload
+
+    for name, module in runner.modules.items():
+        disk_offload(module, runner.folder / name, execution_device=runner.setup.device)
+    runner.files = machine.files_in(runner.folder)
+
+
+def _enable_ours(runner: Runner) -> None:
+    from offload_disk.api import enable_group_offload
+
+    runner.offload = enable_group_offload(
+        runner.target, runner.setup.device, offload_to_disk_path=runner.folder, **runner.mode.options
+    )
+    runner.files = runner.setup.shards
+
+
+def within(name: str, budget: int) -> Mode:
+    return Mode(name, _enable_ours, options=OURS.options | {"max_host_memory": budget})
+
+
+RESIDENT = Mode("resident", _move_to_device, offloads=False)
+RESIDENT_HUGE = Mode("resident-huge", _copy_to_huge_pages, offloads=False)
+DIFFUSERS = Mode("diffusers", _enable_diffusers)
+ACCELERATE = Mode("accelerate", _enable_accelerate)
+OURS = Mode("offload-disk", _enable_ours, options={"num_blocks_per_group": 1})
+OURS_LEAF = Mode("offload-disk-leaf", _enable_ours, options={"offload_type": "leaf_level"})

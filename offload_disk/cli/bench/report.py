@@ -1,0 +1,123 @@
+"""The results of one run: tables of measurements, and each figure that has a target beside that target."""
+
+import json
+import sys
+from dataclasses import asdict, dataclass, field
+from statistics import median
+from typing import Any, Literal
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from offload_disk.plan import format_size
+
+Unit = Literal["ratio", "share", "seconds", "bytes", "count", "speed"]
+
+
+@dataclass
+class Samples:
+    values: list[float]
+    median: float = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.median = median(self.values)
+
+
+@dataclass(frozen=True)
+class Target:
+    case: str
+    value: float
+    measured: str
+    target: str
+    met: bool
+
+
+@dataclass
+class Report:
+    """A column's unit is the last word of its key: seconds, bytes, or speed in bytes per second."""
+
+    benchmark: str
+    model: dict[str, Any]
+    machine: dict[str, Any]
+    tables: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    targets: list[Target] = field(default_factory=list)
+    same_bits: bool | None = None  # of offload-disk's outputs and the plain model's; None if they were not compared
+    notes: list[str] = field(default_factory=list)
+
+    def at_most(self, case: str, value: float, limit: float, unit: Unit = "ratio") -> None:
+        self.targets.append(Target(case, value, _format(value, unit), f"<= {_format(limit, unit)}", value <= limit))
+
+    def at_least(self, case: str, value: float, limit: float, unit: Unit = "ratio") -> None:
+        self.targets.append(Target(case, value, _format(value, unit), f">= {_format(limit, unit)}", value >= limit))
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+            progress(f"note: {text}")
+
+    def as_json(self) -> str:
+        return json.dumps(asdict(self), indent=2)
+
+    def show(self, stderr: bool) -> None:
+        console = Console(stderr=stderr, markup=False, highlight=False)
+        if not console.is_terminal:
+            console.width = 120
+        model, machine = self.model, self.machine
+        console.print(
+            f"{model['name']} ({format_size(model['bytes'])}) on {machine['device']}; {machine['processor']}, "
+            f"{machine['threads']} threads, {format_size(machine['memory_bytes'])} of RAM, {machine['drive']}"
+        )
+        targets = [{"case": t.case, "measured": t.measured, "target": t.target, "met": t.met} for t in self.targets]
+        if self.same_bits is not None:
+            measured = "same bits" if self.same_bits else "other bits"
+            targets.append({"case": "output", "measured": measured, "target": "same bits", "met": self.same_bits})
+        for title, rows in (*self.tables.items(), ("targets", targets)):
+            if rows:
+                console.print(_table(title, rows))
+        for note in self.notes:
+            console.print(note)
+
+
+def progress(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def _table(title: str, rows: list[dict[str, Any]]) -> Table:
+    headings = (key.removesuffix("_seconds").removesuffix("_bytes").replace("_", " ") for key in rows[0])
+    table = Table(*headings, title=title.capitalize(), title_justify="left", box=box.SIMPLE_HEAD)
+    for row in rows:
+        table.add_row(*(_cell(value, key.rpartition("_")[2]) for key, value in row.items()))
+    return table
+
+
+def _cell(value: Any, unit: str) -> str:
+    match value:
+        case None:
+            return "-"
+        case bool():
+            return "yes" if value else "NO"
+        case str():
+            return value
+        case Samples(values=[only]):
+            return _format(only, unit)
+        case Samples(values=values):
+            return f"{_format(value.median, unit)} ({_format(min(values), unit)} to {_format(max(values), unit)})"
+    return _format(value, unit)
+
+
+def _format(value: float, unit: str) -> str:
+    match unit:
+        case "ratio":
+            return f"{value:.3f}"
+        case "share":
+            return f"{value:.1%}"
+        case "seconds" if value < 1e-3:
+            return f"{value * 1e6:.0f} us"
+        case "seconds":
+            return f"{value:.3f} s" if value < 1 else f"{value:.2f} s"
+        case "bytes":
+            return format_size(max(0, round(value)))
+        case "speed":
+            return f"{value / 1e9:.2f} GB/s"
+    return str(value)

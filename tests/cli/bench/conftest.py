@@ -1,0 +1,35 @@
+import json
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from offload_disk.cli import app
+from offload_disk.cli.bench.checkpoint import provide_checkpoint
+from offload_disk.cli.bench.models import Flux
+from offload_disk.cli.bench.worker import Setup
+
+
+@pytest.fixture(scope="session")
+def kept(tmp_path_factory):
+    """Holds the checkpoints. fio splits file names at colons."""
+    return tmp_path_factory.mktemp("bench") / "a drive: é"
+
+
+@pytest.fixture(scope="session")
+def bench(kept):
+    def run(*arguments):
+        options = ["--small", "--json", "--repeats", "1", "--folder", str(kept)]
+        command = arguments[:1] if arguments[0] in ("budgets", "weights") else ()
+        result = CliRunner().invoke(app, ["bench", *command, *options, *arguments[len(command) :]])
+        assert result.exit_code == 0, (result.stderr, result.exception)
+        return json.loads(result.stdout)
+
+    return run
+
+
+@pytest.fixture
+def setup(kept, tmp_path):
+    kept.mkdir(exist_ok=True)
+    model = Flux(small=True)
+    return Setup(model, torch.device("cpu"), provide_checkpoint(model, kept, copies=0), tmp_path, repeats=1)

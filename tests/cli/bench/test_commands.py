@@ -1,0 +1,149 @@
+"""The three benchmarks from end to end, on narrow models. Counts and bits are asserted; times never are."""
+
+import json
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from offload_disk.cli import app
+from offload_disk.io import drive_of, home_folder
+
+PLOT = Path(__file__).parents[3] / "scripts" / "plot-benchmarks"
+
+
+@pytest.fixture(scope="module")
+def steps(bench):
+    return bench("--tokens", "8", "--repeats", "2", "--starts", "2")
+
+
+@pytest.fixture(scope="module")
+def budgets(bench):
+    return bench("budgets", "--percent", "5", "--percent", "50", "--percent", "60", "--percent", "110")
+
+
+def target(report, words):
+    [found] = [target for target in report["targets"] if words in target["case"]]
+    return found
+
+
+def test_every_mode_is_sampled_in_every_round(steps):
+    rows = steps["tables"]["steps"]
+    peers = {(mode, cache) for mode in ("offload-disk", "diffusers", "accelerate") for cache in ("cold", "warm")}
+    others = {("offload-disk-leaf", "cold"), ("resident", None), ("resident-huge", None)}
+    assert {(row["mode"], row["cache"]) for row in rows} == peers | others
+    assert {len(row["step_seconds"]["values"]) for row in rows} == {2}
+    assert all(row["same_bits"] for row in rows if row["mode"].startswith("offload-disk"))
+    assert steps["same_bits"] is True
+
+
+def test_cold_steps_read_the_model_from_the_disk_and_warm_ones_do_not(steps, kept):
+    if drive_of(kept).kind == "memory":
+        pytest.skip("the temporary folder is not on a disk")
+    for row in steps["tables"]["steps"]:
+        share = row["read_bytes"] / steps["model"]["bytes"]
+        assert share > 0.9 if row["cache"] == "cold" else share < 0.1, row
+
+
+def test_the_peers_write_the_model_and_we_write_nothing(steps):
+    starts = {row["mode"]: row for row in steps["tables"]["starts"]}
+    assert starts["offload-disk"]["written_bytes"] == 0
+    assert starts["diffusers"]["written_bytes"] > 0.99 * steps["model"]["bytes"]
+    assert len(starts["diffusers"]["first_output_seconds"]["values"]) == 2
+
+
+def test_the_limits_are_the_faster_reader_and_the_faster_resident(steps):
+    tables = steps["tables"]
+    assert len(tables["disk"]) == (2 if shutil.which("fio") else 1)
+    [limits] = tables["limits"]
+    resident = [row["step_seconds"]["median"] for row in tables["steps"] if row["cache"] is None]
+    assert limits["resident_seconds"] == min(resident)
+    assert limits["floor_seconds"] <= steps["model"]["bytes"] / max(row["speed"]["median"] for row in tables["disk"])
+
+
+def test_only_checkpoints_stay_in_a_given_folder(steps, kept):
+    assert {path.name.split("-")[0] for path in kept.iterdir()} <= {"flux", "unet", "pipeline"}
+
+
+def test_nothing_stays_without_a_folder_and_fio_is_optional(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    result = CliRunner().invoke(app, ["bench", "--small", "--modes", "floor", "--repeats", "1"])
+    assert result.exit_code == 0, result.stderr
+    assert "direct reads" in result.stdout and "fio" not in result.stdout
+    assert not list(home_folder().iterdir())
+
+
+@pytest.mark.parametrize("model", ["unet", "pipeline"])
+def test_the_other_models_stream_with_the_same_bits(bench, model):
+    report = bench("--model", model, "--modes", "resident,offload-disk", "--cache", "cold")
+    assert report["same_bits"] is True
+    assert target(report, "hook time")["value"] > 0
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("model", ["flux", "unet", "pipeline"])
+def test_the_default_run_finds_its_token_counts_and_loses_no_peer(bench, model):
+    report = bench("--model", model)
+    assert report["same_bits"] is True
+    assert not [note for note in report["notes"] if "failed" in note]
+
+
+@pytest.mark.gpu
+def test_the_benchmark_runs_on_a_gpu(bench):
+    report = bench("--device", "cuda", "--modes", "floor,resident,offload-disk", "--tokens", "8", "--cache", "cold")
+    assert report["same_bits"] is True
+
+
+def test_more_budget_means_fewer_reads_and_the_same_bits(budgets):
+    rows = {row["percent"]: row for row in budgets["tables"]["budgets"]}
+    assert all(row["same_bits"] for row in rows.values())
+    assert rows[5]["predicted_seconds"] >= rows[60]["predicted_seconds"] > 0
+    assert 0.4 < target(budgets, "read in a step")["value"] < 1
+    assert target(budgets, "all weights in the budget")["value"] > 0
+
+
+def test_weights_are_counted_as_they_are_spilled_and_changed(bench):
+    report = bench("weights")
+    assert target(report, "second run")["value"] == 0
+    assert target(report, "files written")["value"] == target(report, "syncs")["value"] == 1
+    assert target(report, "unfused LoRA")["met"]
+    written = {row["change"]: row["written_bytes"] / report["model"]["bytes"] for row in report["tables"]["changes"]}
+    assert written["fuse_lora and a step"] > 0.8
+    assert written["first load as bf16"] > 0.4
+    assert written["second load as bf16"] == 0
+
+
+def test_the_reports_become_two_pictures(steps, budgets, tmp_path, monkeypatch):
+    pytest.importorskip("matplotlib")
+    for name, report in (("steps", steps), ("budgets", budgets)):
+        (tmp_path / f"{name}.json").write_text(json.dumps(report))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [str(PLOT), "steps.json", "budgets.json"])
+    runpy.run_path(str(PLOT), run_name="__main__")
+    assert "accelerate" in (tmp_path / "peers.svg").read_text()
+    assert "predicted" in (tmp_path / "budgets.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("--modes floor,deepspeed", "'deepspeed'"),
+        ("--cache hot", "cold,warm"),
+        ("--tokens many", "'many'"),
+        ("--tokens 0", "'0'"),
+        ("--tokens 2x --modes offload-disk", "needs floor and resident"),
+        ("--device gpu", "such as cpu"),
+        ("--device cuda:99", "no device cuda:99"),
+        ("--small budgets", "after `budgets`"),
+        ("budgets --percent 0", "--percent"),
+    ],
+)
+def test_a_wrong_argument_gets_one_line_before_anything_is_written(arguments, words):
+    result = CliRunner().invoke(app, ["bench", *arguments.split()])
+    assert result.exit_code == 2
+    [line] = result.stderr.splitlines()
+    assert words in line
+    assert not list(home_folder().iterdir())
