@@ -7,8 +7,8 @@ from offload_disk.store.extent import Extent
 from offload_disk.store.layout import WEIGHT_ALIGNMENT
 from offload_disk.store.source import SourceFile
 
-MAX_SPILL_FILES = 64
-"""For one component. Each holds a descriptor."""
+MAX_SPILL_FILES = 32
+"""For one component. Each holds two descriptors."""
 
 MIN_DEAD_BYTES = 16 << 20
 

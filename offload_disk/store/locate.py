@@ -17,15 +17,12 @@ from typing import TypeVar
 import torch
 
 from offload_disk.errors import Fallbacks, OffloadError
-from offload_disk.io.platform.mappings import PAGE, PageTables, Region, mapped_files, page_tables
+from offload_disk.io.platform.mappings import PAGE, PageTables, Region, descriptor_limit, mapped_files, page_tables
 from offload_disk.store.extent import CPU_ALIGNMENT, Extent, Memory, bytes_of, phase_of, span
 from offload_disk.store.header import read_header
 from offload_disk.store.mapping import OwnMapping, own_mappings
 from offload_disk.store.reader import Reader, same_bytes
 from offload_disk.store.source import SourceFile, Version, changed_error
-
-MAX_FILES = 256
-"""Each file costs a descriptor, of which a process usually has 1024."""
 
 _SAMPLE_BYTES = 64
 _MAX_GUESSES = 8
@@ -65,6 +62,7 @@ class _Files:
         self._fallbacks = fallbacks
         self._opened: dict[Path, SourceFile | None] = {}
         self._own = own_mappings()
+        self._limit = descriptor_limit() // 8  # a file takes two, and a pipeline has several components
 
     def open(self, path: Path) -> SourceFile | None:
         if path not in self._opened:
@@ -72,9 +70,12 @@ class _Files:
         return self._opened[path]
 
     def _open(self, path: Path) -> SourceFile | None:
-        if len(self._opened) >= MAX_FILES:
-            message = f"The weights lie in more than {MAX_FILES} files. Those of the other files are spilled."
-            self._fallbacks.note("many files", message)
+        if len(self._opened) >= self._limit:
+            self._fallbacks.note(
+                "descriptors",
+                f"The weights lie in more than {self._limit} files, and those of the other files are spilled. "
+                "Raise the limit on open files with `ulimit -n`.",
+            )
             return None
         try:
             return SourceFile.open(path, self._fallbacks) if stat.S_ISREG(path.stat().st_mode) else None

@@ -49,10 +49,7 @@ class SourceFile:
 
     def check(self) -> None:
         """Raise if the file was written or cut since it was opened. Call it after reading and before using."""
-        try:
-            status = os.fstat(self.file.fileno())
-        except OSError as error:
-            raise OffloadError(f"{self.path} can no longer be read: {error.strerror}. Load the model again.") from error
+        status = self.file.stat()
         if status.st_mtime_ns != self.version.mtime_ns or status.st_size != self.version.size:
             raise changed_error(self.path)
 

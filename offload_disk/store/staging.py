@@ -13,19 +13,18 @@ MIN_BYTES = 32 << 20  # a smaller file measures the drive's latency, not its spe
 
 def on_slower_drives(files: Iterable[SourceFile], folder: Path) -> set[SourceFile]:
     """Measures nothing in the usual case, in which all lie on one drive. `folder` need not exist yet."""
-    existing = next(parent for parent in (folder, *folder.parents) if parent.exists())
     slow: set[SourceFile] = set()
     try:
-        home = drive_of(existing)
+        home = drive_of(folder)
         if home.kind == "memory":  # a copy there would put the whole model in RAM
             return slow
-        by_drive: dict[object, list[SourceFile]] = {}
+        by_drive: dict[str, list[SourceFile]] = {}
         for file in files:
             by_drive.setdefault(drive_of(file.path).key, []).append(file)
         by_drive.pop(home.key, None)
         for neighbours in by_drive.values():
             largest = max(neighbours, key=lambda file: file.version.size)
-            if largest.version.size >= MIN_BYTES and read_speed(existing) >= MUCH_FASTER * read_speed(largest.path):
+            if largest.version.size >= MIN_BYTES and read_speed(folder) >= MUCH_FASTER * read_speed(largest.path):
                 slow.update(neighbours)
     except (OSError, OffloadError):
         pass  # a drive that cannot be measured is not known to be slow

@@ -4,7 +4,7 @@ import os
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -12,6 +12,7 @@ import xxhash
 
 from offload_disk.errors import Fallbacks, OffloadError
 from offload_disk.io import BLOCK, Engine, File, Ticket, host_buffer
+from offload_disk.io.platform.pages import lock_pages
 from offload_disk.store.layout import Layout
 from offload_disk.store.reader import Piece
 
@@ -79,9 +80,7 @@ class Writer:
 
     def _write_data(self, file: File, parts: Iterable[torch.Tensor], device: torch.device | None) -> str:
         total, size = self._layout.data_bytes, self._chunk_bytes
-        ring_bytes = max(size, min(_CHUNKS * size, total))
-        # The kernel locks the pages of a direct write itself, so only a device's copies gain from locking the ring.
-        ring = host_buffer(ring_bytes, lock=device is not None, device=device, fallbacks=self._fallbacks).data
+        ring = self._staging(min(_CHUNKS * size, total), device)
         digest = xxhash.xxh3_128()
         done = 0
         for part in parts:
@@ -96,6 +95,13 @@ class Writer:
                 if filled == size or done == total:
                     self._submit(file, self._layout.data_start + done - filled, chunk[:filled])
         return digest.hexdigest()
+
+    def _staging(self, nbytes: int, device: torch.device | None) -> torch.Tensor:
+        ring = host_buffer(nbytes, lock=device is not None, device=device, fallbacks=self._fallbacks).data
+        if device is None:
+            with suppress(OSError):  # no cause for a warning: a direct write is as fast from pageable memory
+                lock_pages(ring.data_ptr(), ring.nbytes)
+        return ring
 
     def _submit(self, file: File, offset: int, data: torch.Tensor) -> None:
         with self._disk_errors():

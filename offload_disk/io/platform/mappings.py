@@ -12,12 +12,13 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 import psutil
+
+from offload_disk.io.platform.libc import last_error, libc_function
 
 PAGE = mmap.PAGESIZE
 GRANULE = mmap.ALLOCATIONGRANULARITY
@@ -132,18 +133,25 @@ def mapped_files() -> list[Path]:
         return []
 
 
+def descriptor_limit() -> int:
+    """How many files this process may have open, which is far fewer than it may have mapped."""
+    limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
+    return limit if limit > 0 else 8192  # the limit of Windows' C runtime
+
+
 def map_private(descriptor: int, offset: int, length: int) -> np.ndarray:
     """Bytes of a file as a copy-on-write array, unmapped when the array dies. `offset` is a multiple of GRANULE."""
     if sys.platform == "win32":
         return np.frombuffer(mmap.mmap(descriptor, length, access=mmap.ACCESS_COPY, offset=offset), dtype=np.uint8)
     # Python's mmap would keep a duplicate of the descriptor, and a model has more weights than a process descriptors.
-    libc = _libc()
+    pointer, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    map_file = libc_function("mmap", pointer, pointer, size, number, number, number, ctypes.c_int64)
     flags = mmap.MAP_PRIVATE | _MAP_NORESERVE
-    address = libc.mmap(None, length, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, offset)
-    if address == ctypes.c_void_p(-1).value:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    address = map_file(None, length, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, offset)
+    if address == pointer(-1).value:
+        raise last_error()
     pages = _Pages(address, length)
-    weakref.finalize(pages, libc.munmap, address, length).atexit = False
+    weakref.finalize(pages, libc_function("munmap", number, pointer, size), address, length).atexit = False
     return np.asarray(pages)
 
 
@@ -152,12 +160,3 @@ class _Pages:
 
     def __init__(self, address: int, length: int) -> None:
         self.__array_interface__ = {"data": (address, False), "shape": (length,), "typestr": "|u1", "version": 3}
-
-
-@cache
-def _libc() -> ctypes.CDLL:
-    libc = ctypes.CDLL(None, use_errno=True)
-    libc.mmap.restype = ctypes.c_void_p
-    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
-    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-    return libc

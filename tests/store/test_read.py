@@ -1,0 +1,109 @@
+import gc
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+
+from offload_disk.errors import OffloadError
+from offload_disk.store import Extent, phase_of
+from offload_disk.store.mapping import own_mappings
+from tests.support.stores import awkward_weights, checkpoint, extents_of, holds, noise, overwrite, same, weights
+
+
+@pytest.fixture(params=["with proc", "without proc"])
+def either_system(request):
+    if request.param == "without proc":
+        request.getfixturevalue("without_proc")
+
+
+def test_a_read_is_a_writable_copy_even_from_inference_mode(store, tmp_path):
+    tensor = noise(400_001)
+    (on_disk,) = store.locate(checkpoint(tmp_path / "model.safetensors", {"w": tensor})).values()
+    for extent in Extent.of(tensor), on_disk, replace(on_disk, phase=(on_disk.phase + 4) % 64):
+        with torch.inference_mode():
+            copy = store.read(extent)
+        assert phase_of(copy) == extent.phase
+        copy.zero_()
+        assert same(store.read(extent), noise(400_001))
+
+
+@pytest.mark.parametrize("shape", [(5000, 3), (300, 1500)])
+@pytest.mark.parametrize("where", ["checkpoint", "memory", "transposed"])
+def test_rows_come_in_the_order_asked_for(store, tmp_path, shape, where):
+    table = noise(*shape, dtype=torch.bfloat16)
+    if where == "checkpoint":
+        extent = store.locate(checkpoint(tmp_path / "model.safetensors", {"w": table}))["w"]
+    else:
+        extent = (
+            Extent.of(table) if where == "memory" else store.spill({"w": Extent.of(table.t().contiguous().t())})["w"]
+        )
+    rows = [shape[0] - 1, 7, 0, 7, 8, 150]
+    assert same(store.read_rows(extent, rows), table[rows])
+    assert where == "transposed" or store.bytes_read < 6 * 8192
+    assert store.read_rows(extent, []).shape == (0, shape[1])
+    for row in -1, shape[0]:
+        with pytest.raises(IndexError):
+            store.read_rows(extent, [0, row])
+
+
+@pytest.mark.usefixtures("either_system")
+def test_mapped_tensors_keep_their_layout_and_their_writes_to_themselves(store):
+    tensors = awkward_weights()
+    spilled = store.spill(extents_of(tensors))
+    for name, tensor in tensors.items():
+        mapped = store.map(spilled[name])
+        assert same(mapped, tensor)
+        assert mapped.untyped_storage().nbytes() == spilled[name].length
+        assert not tensor.numel() or (mapped.stride(), phase_of(mapped)) == (tensor.stride(), phase_of(tensor))
+    changed = store.map(spilled["plain"]).zero_()
+    assert same(store.map(spilled["plain"]), tensors["plain"]) and not changed.any()
+    assert holds(store, spilled, tensors)
+
+
+@pytest.mark.usefixtures("either_system")
+def test_mappings_hold_no_descriptor_and_end_with_their_tensors(store):
+    gc.collect()
+    descriptors, mappings = len(os.listdir("/proc/self/fd")), len(own_mappings())
+    extent = store.spill(extents_of(weights()))["bias"]
+    name = extent.source.path.name
+    mapped = [store.map(extent)[1:] for _ in range(1500)]
+    del extent
+    assert len(os.listdir("/proc/self/fd")) == descriptors
+    assert len(own_mappings()) == mappings + 1500
+    assert same(mapped[-1], weights()["bias"][1:])
+    del mapped
+    assert len(own_mappings()) == mappings
+    with open("/proc/self/maps") as maps:
+        assert name not in maps.read()
+
+
+def test_mapped_tensors_outlive_their_store_and_are_found_in_place_by_the_next(new_store):
+    loader = new_store()
+    mapped = {name: loader.map(extent) for name, extent in loader.spill(extents_of(weights())).items()}
+    loader.close()
+    store = new_store()
+    assert holds(store, store.locate(mapped), weights())
+
+
+def test_a_file_changed_under_mapped_tensors_is_an_error_when_they_are_located(store):
+    extent = store.spill(extents_of(weights()))["large"]
+    mapped, path = {"w": store.map(extent)}, extent.source.path
+    del extent
+    overwrite(path, 20_000)
+    with pytest.raises(OffloadError, match=path.name):
+        store.locate(mapped)
+
+
+def test_a_mapped_copy_is_file_backed_nameless_and_independent(store, folder):
+    for tensor in awkward_weights().values():
+        copy = store.map_copy(tensor)
+        assert same(copy, tensor)
+        assert not tensor.numel() or (copy.stride(), phase_of(copy)) == (tensor.stride(), phase_of(tensor))
+    tensor = noise(5000)
+    copy = store.map_copy(tensor)
+    with open("/proc/self/maps") as maps:
+        assert str(folder) in maps.read()
+    copy += 1
+    assert same(tensor, noise(5000))
+    assert os.listdir(folder) == []
