@@ -52,7 +52,7 @@ _DTYPES = {
 def parse_dtypes(values: Sequence[str] | None) -> dict[str, torch.dtype]:
     """Each `--dtype` by its component. As in diffusers, "default" stands for all others."""
     dtypes = {}
-    for value in (part for value in values or () for part in value.split(",")):
+    for value in (part for text in values or () for part in text.split(",")):
         component, _, name = value.rpartition("=")
         dtype = _DTYPES.get(name.strip().lower().removeprefix("torch."))
         if dtype is None:

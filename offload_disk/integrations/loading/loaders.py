@@ -1,0 +1,106 @@
+"""`low_memory_loading`: wraps the loaders of diffusers and transformers for as long as it is open."""
+
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from offload_disk.errors import Fallbacks
+from offload_disk.integrations.loading import copies
+from offload_disk.integrations.loading.readers import mapped_reading, replaced
+from offload_disk.io import open_engine
+from offload_disk.plan import format_size
+from offload_disk.store import Store, check_folder
+
+# Held for a whole load too: loaders change process-wide state, such as the default dtype, and so do we.
+_lock = threading.RLock()
+_open_folders: list[Path | None] = []
+_wrappers = ExitStack()
+_loading = False
+
+
+@contextmanager
+def low_memory_loading(offload_to_disk_path: str | os.PathLike[str] | None = None) -> Iterator[None]:
+    """Keep the weights out of RAM in every `from_pretrained` and `from_single_file` called meanwhile, on any thread.
+
+    The result is a plain model with the same bits. Weights that equal the checkpoint map it. Those that loading
+    converts, rearranges or quantizes are written to `offload_to_disk_path` (by default the user's cache folder) and
+    map that file, where the next load and `enable_group_offload` find them. It nests: the latest path given wins.
+    """
+    folder = None if offload_to_disk_path is None else check_folder(offload_to_disk_path)
+    with _lock:
+        if not _open_folders:
+            for owner, name in _loaders():
+                _wrappers.enter_context(replaced(owner, name, _low_memory(vars(owner)[name].__func__)))
+        _open_folders.append(folder)
+    try:
+        yield
+    finally:
+        with _lock:
+            del _open_folders[max(i for i, other in enumerate(_open_folders) if other == folder)]
+            if not _open_folders:
+                _wrappers.close()
+
+
+def _loaders() -> list[tuple[type, str]]:
+    """Every other loader of models and pipelines calls one of these for its weights."""
+    from diffusers import ModelMixin
+    from diffusers.loaders import FromOriginalModelMixin, FromSingleFileMixin
+    from transformers import PreTrainedModel
+
+    return [
+        (ModelMixin, "from_pretrained"),
+        (PreTrainedModel, "from_pretrained"),
+        (FromOriginalModelMixin, "from_single_file"),
+        (FromSingleFileMixin, "from_single_file"),
+    ]
+
+
+def _low_memory(loader: Callable[..., Any]) -> Any:
+    @functools.wraps(loader)
+    def load(cls: type, *args: Any, **kwargs: Any) -> Any:
+        global _loading
+        # diffusers maps a pickled checkpoint only if its path is a string.
+        args = tuple(os.fspath(arg) if isinstance(arg, os.PathLike) else arg for arg in args)
+        with _lock:
+            if _loading or not _open_folders:
+                return loader(cls, *args, **kwargs)
+            _loading = True
+            try:
+                label = args[0] if args and isinstance(args[0], str) else cls.__name__
+                return _load(functools.partial(loader, cls, *args, **kwargs), label)
+            finally:
+                _loading = False
+
+    return classmethod(load)
+
+
+def _load(loader: Callable[[], Any], label: str) -> Any:
+    folder = next((folder for folder in reversed(_open_folders) if folder is not None), None)
+    fallbacks = Fallbacks()
+    with (
+        open_engine(path=folder, fallbacks=fallbacks) as engine,
+        closing(Store(folder, label, engine, fallbacks)) as store,
+        mapped_reading(),
+        copies.copies_on_disk(store),
+    ):
+        loaded = loader()
+    if (nbytes := _bytes_in_ram(loaded)) > copies.BATCH_BYTES:
+        fallbacks.note(
+            "loading",
+            f"{format_size(nbytes)} of {label} was loaded into RAM, since it maps no file. "
+            "Save the checkpoint as safetensors, and load it without `disable_mmap`.",
+        )
+    return loaded
+
+
+def _bytes_in_ram(loaded: Any) -> int:
+    parts = [loaded] if isinstance(loaded, torch.nn.Module) else getattr(loaded, "components", {}).values()
+    weights = (weight for part in parts if isinstance(part, torch.nn.Module) for weight in part.parameters())
+    storages = {weight.untyped_storage() for weight in weights if copies.is_plain(weight)}
+    return sum(storage.nbytes() for storage in storages if storage.resizable())

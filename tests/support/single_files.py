@@ -1,0 +1,65 @@
+"""Checkpoints in the formats that diffusers loads and does not save."""
+
+import diffusers
+import gguf
+import torch
+
+from tests.support.models import WIDTH, build
+
+
+def save_gguf(model, path):
+    """The matrices that can be are quantized to Q8_0."""
+    writer, q8 = gguf.GGUFWriter(path, "flux"), gguf.GGMLQuantizationType.Q8_0
+    for name, weight in model.state_dict().items():
+        if weight.dim() == 2 and weight.shape[1] % 32 == 0:
+            writer.add_tensor(name, gguf.quants.quantize(weight.numpy(), q8), raw_dtype=q8)
+        else:
+            writer.add_tensor(name, weight.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def sd3(seed=0):
+    config = {"sample_size": 8, "in_channels": 4, "out_channels": 4, "num_layers": 2, "pos_embed_max_size": 8}
+    widths = {"joint_attention_dim": WIDTH, "caption_projection_dim": WIDTH, "pooled_projection_dim": WIDTH}
+    return build(diffusers.SD3Transformer2DModel, seed, attention_head_dim=8, num_attention_heads=4, **config, **widths)
+
+
+_SD3_NAMES = {
+    "pos_embed.pos_embed": "pos_embed",
+    "pos_embed.proj": "x_embedder.proj",
+    "time_text_embed.timestep_embedder.linear_1": "t_embedder.mlp.0",
+    "time_text_embed.timestep_embedder.linear_2": "t_embedder.mlp.2",
+    "time_text_embed.text_embedder.linear_1": "y_embedder.mlp.0",
+    "time_text_embed.text_embedder.linear_2": "y_embedder.mlp.2",
+    "transformer_blocks": "joint_blocks",
+    "attn.to_q": "x_block.attn.qkv",
+    "attn.add_q_proj": "context_block.attn.qkv",
+    "attn.to_out.0": "x_block.attn.proj",
+    "attn.to_add_out": "context_block.attn.proj",
+    "norm1.linear": "x_block.adaLN_modulation.1",
+    "norm1_context.linear": "context_block.adaLN_modulation.1",
+    "ff.net.0.proj": "x_block.mlp.fc1",
+    "ff.net.2": "x_block.mlp.fc2",
+    "ff_context.net.0.proj": "context_block.mlp.fc1",
+    "ff_context.net.2": "context_block.mlp.fc2",
+    "proj_out": "final_layer.linear",
+    "norm_out.linear": "final_layer.adaLN_modulation.1",
+}
+
+
+def original_sd3(model):
+    """Under Stability's names, with fused projections that a loader must split and halves that it swaps."""
+    weights, original = model.state_dict(), {}
+    for name, weight in weights.items():
+        if any(part in name for part in ("to_k", "to_v", "add_k", "add_v")):
+            continue
+        if "_q" in name:
+            weight = torch.cat([weights[name.replace("_q", f"_{letter}")] for letter in "qkv"])
+        for ours, theirs in _SD3_NAMES.items():
+            name = name.replace(ours, theirs)
+        original[f"model.diffusion_model.{name}"] = weight
+    return original
