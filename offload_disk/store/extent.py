@@ -83,7 +83,9 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     """The memory that `tensor` spans, as uint8. Shares it."""
     start = int(tensor.storage_offset()) * tensor.element_size()
     length = span(tensor.shape, tensor.stride(), tensor.dtype)
-    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage(), start, (length,))
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(
+        tensor.untyped_storage(), start, (length,), (1,)
+    )
 
 
 def phase_of(tensor: torch.Tensor) -> int:

@@ -50,8 +50,9 @@ def locate(
     located = {}
     for name, tensor in plain.items():
         if place := places.get(name, anywhere):
+            source, offset = place
             layout = tensor.dtype, tuple(tensor.shape), tuple(tensor.stride())
-            located[name] = Extent(*place, _length(tensor), *layout, place[1] % CPU_ALIGNMENT)
+            located[name] = Extent(source, offset, _length(tensor), *layout, phase_of(tensor) if tensor.numel() else 0)
     return located
 
 
@@ -83,17 +84,12 @@ class _Files:
             return None
 
     def own_place(self, address: int, length: int) -> _Place | None:
-        """Where the store itself mapped these addresses from. That file may have lost its name since."""
+        """Where the store itself mapped these addresses from."""
         mapping = _covering(self._own, address, length)
         if mapping is None:
             return None
-        source = SourceFile.held(mapping.version) or self.open(mapping.path)
-        if source is None or source.version[:2] != mapping.version[:2]:
-            return None
-        if source.version != mapping.version:
-            raise changed_error(mapping.path)  # the tensor shows the change too, so spilling it would be no cure
-        source.check()
-        return source, mapping.offset + address - mapping.start
+        mapping.source.check()  # the tensor shows a change too, so spilling it would be no cure
+        return mapping.source, mapping.offset + address - mapping.start
 
 
 class _ByPageTables:
@@ -143,16 +139,15 @@ class _ByComparison:
     def __init__(self, hints: Sequence[Path], files: _Files, reader: Reader) -> None:
         self._files = files
         self._reader = reader
-        # Candidates have the tensor's length and, for the same bits, its phase.
-        self._by_name: dict[tuple[int, int, str], list[tuple[Path, int]]] = defaultdict(list)
-        self._unsampled: dict[tuple[int, int], list[tuple[Path, int]]] = defaultdict(list)
-        self._by_sample: dict[tuple[int, int, bytes], list[tuple[Path, int]]] = defaultdict(list)
+        # Paths and offsets, always by length first.
+        self._by_name: dict[tuple[int, str], list[tuple[Path, int]]] = defaultdict(list)
+        self._unsampled: dict[int, list[tuple[Path, int]]] = defaultdict(list)
+        self._by_sample: dict[tuple[int, bytes, int | None], list[tuple[Path, int]]] = defaultdict(list)
         for path in _safetensors_files([*mapped_files(), *hints]):
             with suppress(OffloadError):
                 for name, entry in read_header(path).items():
-                    kind = entry.length, entry.offset % CPU_ALIGNMENT
-                    self._by_name[*kind, name].append((path, entry.offset))
-                    self._unsampled[kind].append((path, entry.offset))
+                    self._by_name[entry.length, name].append((path, entry.offset))
+                    self._unsampled[entry.length].append((path, entry.offset))
 
     def place_of(self, name: str, tensor: torch.Tensor) -> _Place | None:
         data = bytes_of(tensor)
@@ -166,14 +161,16 @@ class _ByComparison:
         if own := self._files.own_place(data.data_ptr(), len(data)):
             yield own
             return
-        length, phase = len(data), phase_of(data)
-        yield from self._opened(self._by_name.get((length, phase, name), []), length)
+        length = len(data)
+        yield from self._opened(self._by_name.get((length, name), []), length)
         # Loaders rename weights. A few bytes from the middle tell the entries of one length apart.
         middle = slice(length // 2, min(length, length // 2 + _SAMPLE_BYTES))
-        for source, offset in self._opened(self._unsampled.pop((length, phase), []), length):
+        for source, offset in self._opened(self._unsampled.pop(length, []), length):
             sample = self._reader.read_bytes(source, offset + middle.start, middle.stop - middle.start)
-            self._by_sample[length, phase, sample.numpy().tobytes()].append((source.path, offset))
-        yield from self._opened(self._by_sample.get((length, phase, data[middle].numpy().tobytes()), []), length)
+            for phase in offset % CPU_ALIGNMENT, None:
+                self._by_sample[length, sample.numpy().tobytes(), phase].append((source.path, offset))
+        for phase in phase_of(data), None:  # among equal weights, one that is in phase streams without a copy
+            yield from self._opened(self._by_sample.get((length, data[middle].numpy().tobytes(), phase), []), length)
 
     def _opened(self, places: Sequence[tuple[Path, int]], length: int) -> Iterator[_Place]:
         for path, offset in places:

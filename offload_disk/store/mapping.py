@@ -12,18 +12,20 @@ from offload_disk.io import map_guarded
 from offload_disk.io.platform.mappings import GRANULE, map_private
 from offload_disk.store.extent import Extent
 from offload_disk.store.reader import Reader
-from offload_disk.store.source import SourceFile, Version
+from offload_disk.store.source import SourceFile
 
 
 @dataclass(frozen=True)
 class OwnMapping:
-    """The addresses from `start` to `end` were mapped from `offset` on in this version of a file."""
+    """The addresses from `start` to `end` show a file from `offset` on.
+
+    Holding the file lets `locate` find it after it lost its name, and tell whether it changed under the mapping.
+    """
 
     start: int
     end: int
     offset: int
-    path: Path
-    version: Version
+    source: SourceFile
 
 
 _own: dict[int, OwnMapping] = {}
@@ -45,7 +47,7 @@ def map_extent(extent: Extent, source: SourceFile) -> torch.Tensor:
     except OSError as error:
         raise OffloadError(f"Cannot map {length:,} bytes of {source.path}: {error.strerror}.") from error
     start = data.data_ptr()
-    _own[start] = OwnMapping(start, start + length, offset, source.path, source.version)
+    _own[start] = OwnMapping(start, start + length, offset, source)
     weakref.finalize(data.untyped_storage(), _own.pop, start, None).atexit = False
     return extent.view(data, extent.offset - offset)
 

@@ -29,7 +29,8 @@ _ALWAYS_HASH_FIRST = 16 << 20  # bytes; quicker than listing a large folder
 
 _Pieces = Callable[[], Generator[Piece, None, None]]
 
-_stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
+# Stores of one process share their descriptors, so a file's lock does not tell them apart.
+_stores: "weakref.WeakValueDictionary[int, Store]" = weakref.WeakValueDictionary()
 
 
 class Store:
@@ -51,7 +52,7 @@ class Store:
         self._used: set[Path] = set()  # spill files that the component may have extents in
         self._removable: set[Path] = set()  # those that are no use to a later run once superseded
         self._lock = threading.RLock()
-        _stores.add(self)
+        _stores[id(self)] = self
 
     @property
     def folder(self) -> Path:
@@ -77,6 +78,7 @@ class Store:
         """The extents of those tensors that provably equal bytes of a file.
 
         `hints` are safetensors files, or folders of them, to compare with where the kernel cannot be asked.
+        That also finds copies, as loaders make on Windows, and their extents need not be `in_phase`.
         """
         located = locate(tensors, hints, self._reader, self.fallbacks)
         with self._lock:
@@ -134,8 +136,7 @@ class Store:
                 by_file = _by_spill_file(moved.get(extent, extent) for old in by_file.values() for extent in old)
             self._used = {file.path for file in by_file}
             for path in self._removable - self._used:
-                used_nearby = any(path in store._used for store in list(_stores))
-                if not used_nearby and SpillFolder(path.parent).discard(path):
+                if not _used_by_a_store(path) and SpillFolder(path.parent).discard(path):
                     self._removable.remove(path)
             return moved
 
@@ -265,6 +266,11 @@ class Store:
             folder.sweep()
             self._ready = self.folder
         return folder
+
+
+def _used_by_a_store(path: Path) -> bool:
+    stores = (reference() for reference in _stores.valuerefs())  # a snapshot, as other threads make stores
+    return any(store is not None and path in store._used for store in stores)
 
 
 def _by_spill_file(extents: Iterable[Extent]) -> dict[SourceFile, list[Extent]]:

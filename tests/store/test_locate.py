@@ -198,6 +198,13 @@ class TestWithoutProc:
         assert store.bytes_read < 1.1 * path.stat().st_size
         assert holds(store, located, renamed)
 
+    def test_copies_are_found_and_keep_their_own_phase(self, store, path):
+        save_file(weights(), path)
+        located = store.locate(weights(), [path])
+        assert holds(store, located, weights())
+        assert {extent.phase for extent in located.values()} == {0}
+        assert all(store.map(extent).data_ptr() % 64 == 0 for extent in located.values())
+
     def test_a_variant_with_the_same_names_is_not_taken_for_the_file(self, store, path, tmp_path):
         save_file(weights(seed=9), tmp_path / "a_variant.safetensors")
         located = store.locate(checkpoint(path), [tmp_path])

@@ -47,7 +47,7 @@ def test_a_file_that_another_process_uses_stays_until_that_process_dies(store, f
     ready = FORK.Event()
 
     def work(store):
-        mapped = store.map(store.spill(extents_of(weights()))["bias"])  # only the mapping holds the file
+        mapped = store.map(store.spill(extents_of(weights()))["bias"])
         ready.set()
         time.sleep(300)
         del mapped

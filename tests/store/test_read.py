@@ -62,26 +62,28 @@ def test_mapped_tensors_keep_their_layout_and_their_writes_to_themselves(store):
 
 
 @pytest.mark.usefixtures("either_system")
-def test_mappings_hold_no_descriptor_and_end_with_their_tensors(store):
+def test_mappings_share_their_files_descriptors_and_end_with_their_tensors(store):
     gc.collect()
     descriptors, mappings = len(os.listdir("/proc/self/fd")), len(own_mappings())
     extent = store.spill(extents_of(weights()))["bias"]
     name = extent.source.path.name
     mapped = [store.map(extent)[1:] for _ in range(1500)]
     del extent
-    assert len(os.listdir("/proc/self/fd")) == descriptors
+    assert len(os.listdir("/proc/self/fd")) <= descriptors + 2
     assert len(own_mappings()) == mappings + 1500
     assert same(mapped[-1], weights()["bias"][1:])
     del mapped
-    assert len(own_mappings()) == mappings
+    assert (len(os.listdir("/proc/self/fd")), len(own_mappings())) == (descriptors, mappings)
     with open("/proc/self/maps") as maps:
         assert name not in maps.read()
 
 
-def test_mapped_tensors_outlive_their_store_and_are_found_in_place_by_the_next(new_store):
+def test_mapped_tensors_outlive_their_store_and_their_file_and_are_found_in_place_by_the_next(new_store, folder):
     loader = new_store()
     mapped = {name: loader.map(extent) for name, extent in loader.spill(extents_of(weights())).items()}
     loader.close()
+    for path in folder.iterdir():
+        path.unlink()
     store = new_store()
     assert holds(store, store.locate(mapped), weights())
 
@@ -91,6 +93,7 @@ def test_a_file_changed_under_mapped_tensors_is_an_error_when_they_are_located(s
     mapped, path = {"w": store.map(extent)}, extent.source.path
     del extent
     overwrite(path, 20_000)
+    path.unlink()
     with pytest.raises(OffloadError, match=path.name):
         store.locate(mapped)
 

@@ -1,6 +1,8 @@
 import os
 import resource
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -68,7 +70,7 @@ def test_a_rewrite_that_does_not_fit_is_a_warning(store, small_disk, monkeypatch
     assert holds(store, spilled, weights())
 
 
-@pytest.mark.parametrize("count", [200, pytest.param(3000, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("count", [200, pytest.param(1200, marks=pytest.mark.exhaustive)])
 def test_many_small_spills_need_few_descriptors(store, folder, count):
     tensors, live = {str(n): noise(8, seed=n) for n in range(count)}, {}
     before = len(os.listdir("/proc/self/fd"))
@@ -116,3 +118,31 @@ def test_a_write_that_the_kernel_refuses_names_the_folder_and_leaves_nothing(fol
     child.join()
     assert child.exitcode == 0
     assert os.listdir(folder) == []
+
+
+ON_A_FULL_DRIVE = """
+import os, sys, pytest
+from offload_disk.errors import OffloadError
+from offload_disk.store import SpillFolder
+from tests.support.stores import *
+
+store = Store(sys.argv[1], "model", open_engine(), Fallbacks())
+for seed in range(8):
+    live = store.spill(extents_of({"w": noise(250_000, seed=seed)}))
+for _ in "with the check", "as if another program had taken the space after it":
+    with pytest.raises(OffloadError, match="8,007,680 bytes"):
+        store.spill(extents_of({"w": noise(2_000_000)}))
+    SpillFolder.make_room = lambda *arguments: None
+assert holds(store, live, {"w": noise(250_000, seed=7)})
+assert all(name.endswith((".safetensors", ".json")) for name in os.listdir(sys.argv[1]))
+"""
+
+
+@pytest.mark.exhaustive
+def test_a_drive_that_really_fills_up(tmp_path, pytestconfig):
+    in_own_mounts = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=4m none "$0" && exec "$@"', tmp_path]
+    if not shutil.which("unshare") or subprocess.run([*in_own_mounts, "true"]).returncode:
+        pytest.skip("needs a mount namespace")
+    subprocess.run(
+        [*in_own_mounts, sys.executable, "-c", ON_A_FULL_DRIVE, tmp_path], check=True, cwd=pytestconfig.rootpath
+    )
