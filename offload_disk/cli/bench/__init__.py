@@ -72,8 +72,8 @@ def bench(
 ) -> None:
     """Time a step beside diffusers, accelerate, resident weights and the disk's floor."""
     if context.invoked_subcommand:
-        given = [name for name in context.params if context.get_parameter_source(name).name != "DEFAULT"]
-        if given:
+        sources = map(context.get_parameter_source, context.params)
+        if any(source and source.name == "COMMANDLINE" for source in sources):
             raise ArgumentError(f"Put the options after `{context.invoked_subcommand}`.")
         return
     chosen, caches = _choose("--modes", modes, MODES), _choose("--cache", cache, _CACHES)

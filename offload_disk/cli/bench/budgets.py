@@ -45,7 +45,7 @@ def _report_budget(race: Race, case: Case, percent: int, predicted: float | None
     report, row, model_bytes = race.report, race.row(case), race.setup.model_bytes
     seconds, budget = row["step_seconds"].median, model_bytes * percent // 100
     if percent == _READS_AT:
-        read = max(row["read_bytes"], race.median(case, "streamed_bytes"))
+        read = max(row["read_bytes"], race.median(case, "streamed_bytes") or 0)
         report.at_most(f"peak RSS / budget, at {percent}%", row["peak_rss_bytes"] / budget, 1.05, "share")
         report.at_most(f"read in a step / model, at {percent}%", read / race.step_bytes(), 0.62, "share")
     if predicted and percent in _PREDICTED_AT:

@@ -76,7 +76,7 @@ def _write(component: Component, module: Any, folder: Path, generator: torch.Gen
         filled += weight.nbytes
 
     stem = "model" if component.of_transformers else "diffusion_pytorch_model"
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = folder / f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
         save_file({name: _random(name, like, generator) for name, like in shard.items()}, file, {"format": "pt"})

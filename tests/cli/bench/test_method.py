@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from offload_disk.cli.bench import modes
+from offload_disk.cli.bench import floor, machine, modes
 from offload_disk.cli.bench.models import Flux
 from offload_disk.cli.bench.modes import DIFFUSERS, OURS, RESIDENT, Runner, Turn
 from offload_disk.cli.bench.race import Case, Race
@@ -15,6 +15,7 @@ from offload_disk.cli.bench.report import Report
 from offload_disk.cli.bench.tokens import FEWEST, tokens_for
 from offload_disk.cli.bench.worker import Worker
 from offload_disk.errors import OffloadError
+from offload_disk.io import File, drive_of
 
 EVICTION_SECONDS = 0.5
 
@@ -37,7 +38,7 @@ def seconds_of_a_turn(setup, monkeypatch):
 
         monkeypatch.setattr(runner.target, "forward", lambda: None)
         monkeypatch.setattr(modes, "time", clock)
-        monkeypatch.setattr(modes.machine, "evict", evict)
+        monkeypatch.setattr(machine, "evict", evict)
         monkeypatch.setattr(Flux, "step", lambda *arguments: step)
         return runner.turn(FEWEST, cold=True).seconds
 
@@ -54,6 +55,17 @@ def test_a_peer_is_not_charged_for_emptying_the_cache(seconds_of_a_turn):
 
 def test_short_steps_are_averaged_after_a_warm_up(seconds_of_a_turn):
     assert seconds_of_a_turn(DIFFUSERS, [0.04, 0.02, 0.04]) == pytest.approx(0.03)
+
+
+def test_the_floor_reads_every_byte_from_the_disk_and_past_the_page_cache(setup):
+    [shard] = setup.shards
+    with File(shard) as file:
+        if not file.direct or drive_of(shard).kind == "memory":
+            pytest.skip("the temporary folder has no direct reads")
+        before = machine.disk_bytes()
+        floor.direct_read_speed([shard])
+        assert machine.disk_bytes() - before >= file.stat().st_size
+        assert not file.cached(0, file.stat().st_size)
 
 
 @pytest.fixture
