@@ -9,6 +9,7 @@ weight, so compare with a plain model whose weights are aligned too (built in me
 """
 
 import contextlib
+import sys
 from unittest import mock
 
 import torch
@@ -46,7 +47,7 @@ def attached(gpu, pinnable=None):
         return WatchedTicket(enqueue(engine, batch, tensor, address, write, cached), step)
 
     with (
-        mock.patch.object(seam, "stream_module", lambda device: gpu),
+        streams_from(gpu),
         mock.patch.object(seam, "host_buffer", host_buffer_for_gpu),
         mock.patch.object(seam.StreamDevice, "allocate", allocate_on_gpu),
         mock.patch.object(io.Engine, "_enqueue", enqueue_watched),
@@ -60,6 +61,18 @@ def attached(gpu, pinnable=None):
             gpu.check()  # a race explains more than the wrong result that it led to
             raise
     gpu.check()
+
+
+@contextlib.contextmanager
+def streams_from(module):
+    """Makes `module` the stream module of every device, also for the code that imported the function by name."""
+    original = seam.stream_module
+    package = [loaded for name, loaded in list(sys.modules.items()) if name.startswith("offload_disk.")]
+    with contextlib.ExitStack() as patches:
+        for loaded in package:
+            if vars(loaded).get("stream_module") is original:
+                patches.enter_context(mock.patch.object(loaded, "stream_module", lambda device: module))
+        yield
 
 
 class Allocator(TorchDispatchMode):
