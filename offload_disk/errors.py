@@ -3,6 +3,8 @@
 import threading
 import warnings
 
+import torch
+
 
 class OffloadError(RuntimeError):
     """Offloading cannot go on. The message names the cause and says what to do."""
@@ -10,6 +12,10 @@ class OffloadError(RuntimeError):
 
 class ArgumentError(OffloadError, ValueError):
     """An argument is wrong. Also a `ValueError`, which is what diffusers raises for the same mistakes."""
+
+
+class DeviceMemoryError(OffloadError, torch.OutOfMemoryError):
+    """The device ran out of memory inside an offloaded model. Handlers of torch's error catch it too."""
 
 
 class OffloadWarning(UserWarning):

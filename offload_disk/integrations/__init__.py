@@ -1,0 +1,1 @@
+"""All that is specific to diffusers, transformers, peft and the quantizers, and all patching."""

@@ -1,0 +1,24 @@
+"""Check arguments, wire the parts, return the handle. What `offload_disk` does not export is for the commands."""
+
+from offload_disk.api.enable import enable_group_offload
+from offload_disk.api.handle import Offload, offload_of
+from offload_disk.api.insight import bottleneck, dry_plan, hook_seconds, record_timeline, store_counts
+from offload_disk.api.installation import install, uninstall
+from offload_disk.api.options import check_options, resolve_device
+from offload_disk.integrations.loading import low_memory_loading
+
+__all__ = [
+    "Offload",
+    "bottleneck",
+    "check_options",
+    "dry_plan",
+    "enable_group_offload",
+    "hook_seconds",
+    "install",
+    "low_memory_loading",
+    "offload_of",
+    "record_timeline",
+    "resolve_device",
+    "store_counts",
+    "uninstall",
+]

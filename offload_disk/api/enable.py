@@ -1,0 +1,127 @@
+"""`enable_group_offload`: wires models to a schedule."""
+
+import os
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from offload_disk.api.handle import Offload, offload_of
+from offload_disk.api.options import Options, resolve_device
+from offload_disk.errors import ArgumentError
+from offload_disk.integrations.conventions import LibraryConventions
+from offload_disk.integrations.pipelines import is_pipeline, models_of
+from offload_disk.runtime import Component, Schedule
+
+_enabling = threading.RLock()
+
+
+def enable_group_offload(
+    target: Any,
+    onload_device: torch.device | str | int | None = None,
+    *,
+    offload_device: torch.device | str = "cpu",
+    offload_type: str = "block_level",
+    num_blocks_per_group: int | None = None,
+    non_blocking: bool = False,
+    use_stream: bool | None = None,
+    record_stream: bool = False,
+    low_cpu_mem_usage: bool = False,
+    offload_to_disk_path: str | os.PathLike[str] | None = None,
+    block_modules: str | Sequence[str] | None = None,
+    exclude_kwargs: str | Sequence[str] | None = None,
+    exclude_modules: str | Sequence[str] | None = None,
+    max_device_memory: int | str | None = None,
+    max_host_memory: int | str | None = None,
+    persistence_threshold: int | str | None = None,
+    stage_checkpoint: bool | None = None,
+    io_backend: str = "auto",
+) -> Offload:
+    """Stream the weights of a pipeline or a module to `onload_device`, group by group.
+
+    diffusers' arguments keep their meaning. Enabling again plans anew and returns the same handle. If this raises,
+    the model is as it was.
+
+    Args:
+        target: A diffusers pipeline, classic or modular, or any `nn.Module`.
+        onload_device: Where the model computes. Unset: the current accelerator, else the CPU.
+        offload_device: Must be the CPU.
+        offload_type: "block_level" or "leaf_level".
+        num_blocks_per_group: Unset: one, and large blocks may be split.
+        non_blocking: Accepted; events fence every slot.
+        use_stream: False keeps one device slot instead of two. Disk reads still run ahead.
+        record_stream: Accepted; events fence every slot.
+        low_cpu_mem_usage: Pin the slots only, not the weights that are kept in RAM.
+        offload_to_disk_path: The folder for weights that are in no checkpoint. Unset: the user's cache folder.
+        block_modules: Children to look into for blocks.
+        exclude_kwargs: Inputs that are not moved to the device. Unset: the model's `_skip_keys`.
+        exclude_modules: Components (of a lone module: submodules) that move to the device and stay there.
+        max_device_memory: Bytes, a size such as "6GB" or "60%", or "auto". Unset: slots only.
+        max_host_memory: Likewise. Unset: slots only if a disk path is given, else all that fits.
+        persistence_threshold: Groups under this many bytes stay on the device. 0 streams everything.
+        stage_checkpoint: Copy unchanged weights to the spill folder too. Unset: only from a much slower drive.
+        io_backend: "auto", "aio", "threads" or "gds".
+    """
+    keywords = {name: value for name, value in locals().items() if name != "target"}
+    return enable(target, Options(**keywords))
+
+
+def enable(target: Any, options: Options, shared: Schedule | None = None) -> Offload:
+    """`shared` is a schedule to join, unless the models have one already."""
+    models = models_of(target)
+    excluded = {id(model): model for name, model in models.items() if name in (options.exclude_modules or ())}
+    chosen = {model: name for name, model in reversed(models.items()) if id(model) not in excluded}
+    if not models:
+        raise ArgumentError(f"{type(target).__name__} has no models. Load its components first.")
+    settings = options.settings(resolve_device(options.onload_device))
+    conventions = LibraryConventions()
+    with _enabling:
+        known = {model: component for model in models.values() if (component := Component.of(model))}
+        for component in known.values():
+            component.keeper.require_open(component.settings.name)
+            if component.keeper.device != settings.device:
+                raise ArgumentError(
+                    f"{component.settings.name} is already offloaded for {component.keeper.device}. "
+                    f"Call close(restore=True) before offloading it for {settings.device}."
+                )
+        for model in chosen:
+            conventions.check(model)
+        disk_path = options.disk_path()
+        schedules = [known[model].keeper.schedule for model in chosen if model in known]
+        schedule = schedules[0] if schedules else shared or Schedule(settings, disk_path)
+        joining = {}
+        for model, name in reversed(chosen.items()):
+            own = options.component_settings(name, model, disk_path)
+            joining[known.get(model) or Component(model, own, schedule, conventions)] = own
+        try:
+            with _moved([model for model in excluded.values() if model not in known], settings.device):
+                schedule.configure(settings, joining)
+        finally:
+            schedule.close_if_empty()
+        for model in excluded.values():
+            if model in known:
+                known[model].keeper.schedule.remove([known[model]], restore=True)
+                model.to(settings.device)
+        handle = offload_of(target) or Offload(target, schedule)
+        for component in joining if is_pipeline(target) else ():
+            component.pipelines.add(handle)
+        return handle
+
+
+@contextmanager
+def _moved(models: Iterable[nn.Module], device: torch.device) -> Iterator[None]:
+    """Move the models to `device`, and back if that or the block fails."""
+    origins = {model: weight.device for model in models for weight in list(model.parameters())[:1]}
+    try:
+        for model in models:
+            if origins.get(model) != device:
+                model.to(device)
+        yield
+    except BaseException:
+        for model, origin in origins.items():
+            if origin != device:
+                model.to(origin)
+        raise

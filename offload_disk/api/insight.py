@@ -1,0 +1,104 @@
+"""What the commands want to know beyond the public API."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from offload_disk.api.handle import Offload
+from offload_disk.api.options import parse_options, resolve_device
+from offload_disk.plan import Limits, Model, Plan, Tier, format_size, make_plan
+from offload_disk.runtime.budgets import spare_host_memory
+from offload_disk.runtime.device import stream_module
+from offload_disk.runtime.stream_route import StreamRoute
+from offload_disk.runtime.timeline import Timeline
+
+_STALL_THAT_MATTERS = 0.15  # of the run's time
+_DEVICE_SHARE = 0.7  # of free memory: a dry run cannot measure the activations
+
+
+@contextmanager
+def record_timeline(offload: Offload, path: str | os.PathLike[str]) -> Iterator[None]:
+    """Write a Perfetto trace of the block, also if it fails."""
+    route = offload._schedule.route
+    with open(path, "w") as file:
+        timeline = route.timeline = Timeline(route.device if isinstance(route, StreamRoute) else None)
+        try:
+            yield
+        finally:
+            route.timeline = None
+            timeline.write(file)
+
+
+def bottleneck(offload: Offload, seconds: float) -> str:
+    """One sentence on what limited a run that took `seconds`, and what would help."""
+    plan, counters = offload.plan, offload._schedule.counters
+    share = min(counters.stall_seconds / seconds, 1.0) if seconds else 0.0
+    tiers = {group.tier for group in plan.groups if group.component in plan.step_components}
+    if share >= _STALL_THAT_MATTERS and Tier.DISK in tiers:
+        return (
+            f"The disk: {share:.0%} of the time went to waiting for {format_size(plan.bytes_per_step)} a step. "
+            "A larger --max-host-memory, or fewer bytes (--dtype, fp8 or GGUF), would help."
+        )
+    if not plan.on_cpu and Tier.HOST in tiers and share >= _STALL_THAT_MATTERS:
+        return (
+            f"The bus: {format_size(plan.bus_bytes_per_step)} cross it a step. A larger --max-device-memory would help."
+        )
+    if share >= _STALL_THAT_MATTERS:
+        return f"The first load: {share:.0%} of the time went to reading weights, once. More prompts a run would help."
+    return f"Compute: only {share:.0%} of the time went to waiting for weights. Fewer --steps or a smaller size would help."
+
+
+def hook_seconds(offload: Offload) -> tuple[float, int]:
+    """The calling thread's time in hooks, stalls apart, and the number of binds."""
+    counters = offload._schedule.counters
+    return counters.hook_seconds, counters.binds
+
+
+def store_counts(offload: Offload) -> tuple[int, int]:
+    """The number of spill files written, and of syncs."""
+    stores = [component.keeper.store for component in offload._components().values()]
+    return sum(store.files_written for store in stores), sum(store.syncs for store in stores)
+
+
+def dry_plan(components: Mapping[str, nn.Module], onload_device: str, **keywords: Any) -> Plan:
+    """The plan for models that may be on the meta device. Only a budget of "auto" or a share needs the device."""
+    options, device = parse_options(keywords), torch.device(onload_device)
+    on_cpu = stream_module(device) is None
+    if not on_cpu and isinstance(size := options.max_device_memory, str) and ("%" in size or "auto" in size.lower()):
+        device = resolve_device(device)
+    settings = options.settings(device)
+    owns = {name: options.component_settings(name, model, None) for name, model in components.items()}
+    models, fixed = [], 0
+    for name in sorted(
+        components.keys() - set(options.exclude_modules or ()), key=lambda name: (owns[name].turn, name)
+    ):
+        model, own = components[name], owns[name]
+        weights = model.state_dict(keep_vars=True)
+        firsts = {id(weight): key for key, weight in reversed(weights.items())}
+        sizes = {
+            key: weight.nbytes for key, weight in weights.items() if isinstance(weight, torch.Tensor) and weight.nbytes
+        }
+        ties = {key: firsts[id(weights[key])] for key in sizes if firsts[id(weights[key])] != key}
+        fixed += sum(buffer.nbytes for key, buffer in model.named_buffers() if key not in weights)
+        models.append(Model(name, model, own.grouping, own.uses, own.persistence_threshold, sizes, ties))
+    host, spare = settings.max_host_memory, settings.max_device_memory
+    if host == "auto" or (host is None and not options.offload_to_disk_path):
+        host = spare_host_memory(0, on_cpu)
+    if spare == "auto":
+        spare = None if on_cpu else int(stream_module(device).mem_get_info(device)[0] * _DEVICE_SHARE)
+    limits = Limits(
+        on_cpu=on_cpu,
+        device=spare,
+        host=host,
+        overlap=settings.overlap or on_cpu,
+        fixed_device=0 if on_cpu else fixed,
+        fixed_host=fixed if on_cpu else 0,
+        soft_host=not isinstance(settings.max_host_memory, int),
+        soft_device=settings.max_device_memory == "auto",
+        staging_on_device=settings.io_backend == "gds",
+    )
+    return make_plan(models, limits)

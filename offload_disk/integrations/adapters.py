@@ -1,0 +1,29 @@
+"""peft's adapter layers."""
+
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from torch import nn
+
+
+def adapter_weights(root: nn.Module) -> dict[int, bool]:
+    """The `id` of each adapter weight, and whether a `forward` would use it."""
+    weights: dict[int, bool] = {}
+    for layer in _layers(root):
+        active = set(layer.active_adapters)
+        for attribute in layer.adapter_layer_names:
+            for name, item in getattr(layer, attribute, {}).items():
+                for weight in item.parameters() if isinstance(item, nn.Module) else [item]:
+                    weights[id(weight)] = weights.get(id(weight), False) or name in active
+    return weights
+
+
+def state_reader(root: nn.Module) -> Callable[[], Hashable]:
+    layers = _layers(root)
+    return lambda: tuple(name for layer in layers for name in layer.active_adapters)
+
+
+def _layers(root: nn.Module) -> list[Any]:
+    tuners = sys.modules.get("peft.tuners.tuners_utils")  # without it there can be no such layer
+    return [module for module in root.modules() if isinstance(module, tuners.BaseTunerLayer)] if tuners else []

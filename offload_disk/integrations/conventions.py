@@ -1,0 +1,72 @@
+"""The runtime's `Conventions`, for models of diffusers and transformers."""
+
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
+from torch import nn
+
+from offload_disk.errors import ArgumentError
+from offload_disk.integrations import adapters, quantizers
+
+
+class LibraryConventions:
+    adapters = staticmethod(adapters.adapter_weights)
+    companions = staticmethod(quantizers.companions)
+    knows = staticmethod(quantizers.is_quantized_class)
+
+    def check(self, root: nn.Module) -> None:
+        for module in root.modules():
+            if rival := _rival(module):
+                raise ArgumentError(
+                    f"{type(root).__name__} is also placed by {rival}, and two cannot decide where its weights are. "
+                    "Load it anew and use one of them."
+                )
+
+    def label(self, root: nn.Module) -> str:
+        source = _source(root)
+        return f"{source} ({type(root).__name__})" if source else type(root).__name__
+
+    def checkpoint_paths(self, root: nn.Module) -> list[Path]:
+        source = _source(root)
+        if not source:
+            return []
+        folders = [Path(source)] if Path(source).exists() else _cached_snapshots(source)
+        # The name may be that of the pipeline, with the model in a subfolder.
+        return [*folders, *(sub for folder in folders if folder.is_dir() for sub in folder.iterdir() if sub.is_dir())]
+
+    def forward_slots(self, module: nn.Module) -> list[tuple[dict[str, Any], str]]:
+        """Inside diffusers' hooks, a block that a cache skips is not read, and removing a hook does not drop ours."""
+        registry = vars(module).get("_diffusers_hook")
+        links = registry._fn_refs if registry is not None else []
+        slots = [(vars(link), "forward" if link.original_forward is None else "original_forward") for link in links]
+        return [*slots, (vars(module), "forward")]
+
+    def state_reader(self, root: nn.Module) -> Callable[[], Hashable]:
+        read_adapters, top = adapters.state_reader(root), [root, *root.children()]
+        return lambda: (read_adapters(), *map(_rival, top))
+
+
+def _rival(module: nn.Module) -> str | None:
+    attributes = vars(module)
+    registry, hook = attributes.get("_diffusers_hook"), attributes.get("_hf_hook")
+    if registry is not None and "group_offloading" in registry.hooks:
+        return "diffusers' own group offloading"
+    if hook is not None:
+        return "accelerate (a device_map, enable_model_cpu_offload or enable_sequential_cpu_offload)"
+    return None
+
+
+def _source(root: nn.Module) -> str:
+    source = getattr(getattr(root, "config", None), "_name_or_path", "")
+    return str(source) if isinstance(source, str | Path) else ""
+
+
+def _cached_snapshots(repository: str) -> list[Path]:
+    try:
+        files = [try_to_load_from_cache(repository, name) for name in ("config.json", "model_index.json")]
+    except HFValidationError:
+        return []
+    return list({Path(file).parent for file in files if isinstance(file, str)})

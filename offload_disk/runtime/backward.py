@@ -1,0 +1,104 @@
+"""Autograd over streamed weights: a graph keeps a reference to a weight, never the slot that it was in."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._C import DisableTorchFunctionSubclass
+
+from offload_disk.errors import OffloadError
+
+Reload = Callable[[], torch.Tensor]
+
+
+class _Streamed(torch.autograd.Function):
+    """Ties a loaded weight to its stand-in. As a leaf it would be held by the graph, and its slot with it."""
+
+    @staticmethod
+    def forward(ctx: Any, stand_in: torch.Tensor, name: str, make: Reload) -> torch.Tensor:
+        ctx.weight_name = name
+        return make()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+        raise OffloadError(
+            f"Backward asked for the gradient of {ctx.weight_name}, which is streamed and cannot be trained. "
+            "Freeze the model with requires_grad_(False), then add the adapters to train."
+        )
+
+
+def as_used(stand_in: torch.Tensor, name: str, loaded: torch.Tensor, cls: type[torch.Tensor]) -> torch.Tensor:
+    """`loaded` as a `cls` with the stand-in's `requires_grad`, which decides kernels even without grad mode."""
+    with DisableTorchFunctionSubclass():
+        if stand_in.requires_grad and torch.is_grad_enabled():
+            return _Streamed.apply(stand_in, name, lambda: torch.Tensor._make_subclass(cls, loaded, False))
+        return torch.Tensor._make_subclass(cls, loaded, stand_in.requires_grad)
+
+
+def forget_autocast_copies() -> None:
+    """Autocast caches its cast of every leaf that requires grad, which would add up to the whole model."""
+    if torch._C._is_any_autocast_enabled() and not torch.is_grad_enabled():
+        torch.clear_autocast_cache()
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+@dataclass(frozen=True)
+class _Reference:
+    reload: Reload
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+
+
+class SavingReferences(torch.autograd.graph.saved_tensors_hooks):
+    """While active, views of the added weights are saved as references. Other tensors go to the hooks in force."""
+
+    def __init__(self) -> None:
+        # The graph keeps these two functions, so they must hold no tensor.
+        weights: dict[int, tuple[Reload, torch.dtype, int, int]] = {}
+        self._weights = weights
+        outer = torch._C._autograd._top_saved_tensors_default_hooks(False)
+        pack_other, unpack_other = outer or (_pack_plain, _unpack_plain)
+
+        def pack(tensor: torch.Tensor) -> Any:
+            with DisableTorchFunctionSubclass():
+                if torch._C._has_storage(tensor) and (weight := weights.get(torch._C._storage_address(tensor))):
+                    reload, dtype, offset, version = weight
+                    if tensor.dtype == dtype and tensor._version == version:
+                        return _Reference(reload, tensor.shape, tensor.stride(), int(tensor.storage_offset()) - offset)
+            return pack_other(tensor)
+
+        def unpack(saved: Any) -> torch.Tensor:
+            if not isinstance(saved, _Reference):
+                return unpack_other(saved)
+            base = saved.reload()
+            return base.as_strided(saved.shape, saved.strides, base.storage_offset() + saved.offset)
+
+        super().__init__(pack, unpack)
+
+    @staticmethod
+    def needed() -> bool:
+        return torch.is_grad_enabled() and torch._C._autograd._saved_tensors_hooks_is_enabled()
+
+    def add(self, base: torch.Tensor, reload: Reload) -> None:
+        self._weights[torch._C._storage_address(base)] = reload, base.dtype, int(base.storage_offset()), base._version
+
+
+def _pack_plain(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+    return tensor.detach(), tensor._version
+
+
+def _unpack_plain(saved: tuple[torch.Tensor, int]) -> torch.Tensor:
+    # Autograd leaves this check to whoever installs hooks.
+    tensor, version = saved
+    if tensor._version != version:
+        raise RuntimeError("A tensor needed for gradient computation has been modified by an inplace operation.")
+    return tensor

@@ -1,0 +1,138 @@
+"""Puts loaded weights in place of their stand-ins for the length of one `forward`, and takes them away again.
+
+This is the hot path. It trusts nothing that the plan knew: it looks at what the module holds now, and a weight
+that has changed since is fetched the slow way.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch._C import DisableTorchFunctionSubclass
+
+from offload_disk.runtime.backward import SavingReferences, as_used, forget_autocast_copies
+from offload_disk.runtime.bound import BoundBuffer, BoundParameter
+from offload_disk.runtime.route import Load
+from offload_disk.runtime.stand_in import StandIn
+from offload_disk.runtime.value import Cell, Value, copy_at, plain_mode
+from offload_disk.store import Extent, phase_of
+
+_make = torch.Tensor._make_subclass
+_UNWATCHED = {BoundParameter: nn.Parameter, BoundBuffer: torch.Tensor}
+
+
+class Entry(NamedTuple):
+    """`holder[key]` stands for the tensor at `index` of the load, and is bound as a `cls`."""
+
+    holder: dict[str, Any]
+    key: str
+    extent: Extent
+    index: int  # type: ignore[assignment]
+    cls: type[torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Site:
+    """What one module's `forward` needs."""
+
+    key: Hashable
+    load: Load
+    entries: Sequence[Entry]
+    norms: Sequence[nn.Module]  # in training, their kernels update the statistics without raising a version
+
+
+class Binding:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._cells: list[Cell] = []
+        self._bound: list[tuple[dict[str, Any], str, StandIn, torch.Tensor, int, int]] = []
+        self._saving: SavingReferences | None = None
+
+    def bind(self, loaded: Sequence[torch.Tensor], on_device: bool, compiled: bool) -> None:
+        """`loaded` are the load's tensors. The compiler gets torch's own classes, which it knows."""
+        cells, bound, recording = self._cells, self._bound, torch.is_grad_enabled()
+        with DisableTorchFunctionSubclass():
+            for holder, key, extent, index, cls in self._site.entries:
+                stand_in = holder.get(key)
+                if not isinstance(stand_in, StandIn):
+                    continue
+                cell = stand_in._cell
+                base = cell.bound
+                if base is None:
+                    value, base = cell.value, loaded[index]
+                    if not (value.extent is extent and value.as_stored and on_device):
+                        base = _bring(cell, base if value.extent is extent else None)
+                    cells.append(cell)
+                    cell.bound = base
+                if not stand_in._whole:
+                    base = stand_in.view_of(base)
+                if compiled:
+                    cls = _UNWATCHED.get(cls, cls)
+                if recording:
+                    tensor = as_used(stand_in, cell.name, base, cls)
+                else:
+                    tensor = _make(cls, base, stand_in.requires_grad)
+                tensor.__dict__ = stand_in.__dict__
+                bound.append((holder, key, stand_in, tensor, tensor._version, tensor.data_ptr()))
+                holder[key] = tensor
+        if recording and SavingReferences.needed():
+            saving = SavingReferences()
+            for cell in cells:
+                assert cell.bound is not None
+                saving.add(cell.bound, cell.keeper.reloader(self._site.key, cell))
+            saving.__enter__()
+            self._saving = saving
+
+    def unbind(self) -> None:
+        """Put the stand-ins back and store what `forward` wrote. Safe to call again after an interrupt."""
+        if self._saving is not None:
+            saving, self._saving = self._saving, None
+            saving.__exit__()
+        for norm in self._site.norms:
+            if norm.training:
+                torch.autograd.graph.increment_version(
+                    [b for b in norm._buffers.values() if isinstance(b, BoundBuffer)]
+                )
+        with DisableTorchFunctionSubclass():
+            changed = [
+                (stand_in, tensor, stand_in._cell.bound, tensor._version != version, tensor.data_ptr() != address)
+                for _, _, stand_in, tensor, version, address in self._bound
+                if tensor._version != version or tensor.data_ptr() != address
+            ]
+            self.restore()
+            for change in {id(change[0]): change for change in changed}.values():
+                _store(*change)
+        forget_autocast_copies()
+
+    def restore(self) -> None:
+        """Put the stand-ins back without touching the loaded memory."""
+        for holder, key, stand_in, tensor, _, _ in self._bound:
+            if holder.get(key) is tensor:
+                holder[key] = stand_in
+        for cell in self._cells:
+            cell.bound = None
+        self._bound, self._cells = [], []
+
+
+def _bring(cell: Cell, stored: torch.Tensor | None) -> torch.Tensor:
+    if stored is None:
+        cell.keeper.touched = True
+        return cell.keeper.copy(cell)
+    with plain_mode():
+        return cell.value.arrive(stored, cell.keeper.device)
+
+
+def _store(stand_in: StandIn, tensor: torch.Tensor, base: torch.Tensor | None, written: bool, moved: bool) -> None:
+    cell, casts = stand_in._cell, getattr(tensor, "casts", ())
+    with plain_mode():
+        if casts and not written:
+            for dtype in casts:
+                stand_in.data = stand_in.data.to(dtype)
+            return
+        if moved or base is None or (tensor.shape, tensor.dtype) != (stand_in.shape, stand_in.dtype):
+            cell, base = Cell(cell.keeper, cell.name, cell.value), tensor
+        cell.keeper.commit(cell, Value.of(copy_at(base, phase_of(base))), must_fit=False)
+        if cell is not stand_in._cell:
+            stand_in.data = StandIn.of(cell)

@@ -1,0 +1,72 @@
+"""The classes of a weight while it is loaded. They are plain tensors that cannot be written unnoticed.
+
+A write in place raises the tensor's version, which the binding compares afterwards. Torch gives `.data` a version
+of its own, so these classes hand out `detach()` instead. Layerwise casting assigns `weight.to(dtype)` to `.data`
+around every call; that is recognised as a cast, which needs no new bytes in the store.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from offload_disk.runtime.stand_in import OWN_ATTRIBUTES, StandIn, set_data
+
+
+class _Watched(torch.Tensor):
+    __slots__ = ("casts",)  # `__dict__` is the stand-in's own
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    casts: tuple[torch.dtype, ...]
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, new: torch.Tensor) -> None:
+        if new is self:
+            return
+        if isinstance(new, StandIn):
+            new = new.fetch()
+        if new.dtype == self.dtype and new.device == self.device and self.is_set_to(new):
+            return
+        if not new.is_inference() and getattr(new, "_cast_of", None) == (id(self), self.data_ptr(), new._version):
+            self.casts = (*getattr(self, "casts", ()), new.dtype)
+        else:
+            torch.autograd.graph.increment_version(self)
+        set_data(self, new)
+
+    @property
+    def grad(self) -> None:  # type: ignore[override]
+        return None
+
+    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:  # type: ignore[override]
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False), torch.no_grad():
+                return self.to(*args, **kwargs)
+        out = torch.Tensor.to(self, *args, **kwargs)
+        is_cast = out.dtype != self.dtype and out.is_floating_point() and self.is_floating_point()
+        if is_cast and out.device == self.device and out.stride() == self.stride():
+            out._cast_of = id(self), self.data_ptr(), out._version  # type: ignore[attr-defined]
+        return out
+
+    def _plain(self) -> torch.Tensor:
+        plain = self.detach().clone()
+        plain = nn.Parameter(plain, self.requires_grad) if isinstance(self, nn.Parameter) else plain
+        vars(plain).update({key: item for key, item in vars(self).items() if key not in OWN_ATTRIBUTES})
+        return plain
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self._plain()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain().__reduce_ex__(protocol)
+
+
+class BoundParameter(_Watched, nn.Parameter):
+    pass
+
+
+class BoundBuffer(_Watched):
+    pass

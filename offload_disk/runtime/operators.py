@@ -1,0 +1,68 @@
+"""What a torch function or operator does to its arguments, read from its schema."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+aten = torch.ops.aten
+
+METADATA_READERS = {
+    aten.empty_like, aten.full_like, aten.ones_like, aten.rand_like, aten.randint_like, aten.randn_like,
+    aten.zeros_like, aten.new_empty, aten.new_empty_strided, aten.new_full, aten.new_ones, aten.new_zeros,
+}  # fmt: skip
+"""Operators that take only the shape, dtype and device from their first argument."""
+
+OVERWRITERS = {aten.copy_, aten.fill_, aten.normal_, aten.uniform_, aten.zero_}
+"""In-place operators whose result does not depend on what was there."""
+
+RESHAPERS_IN_PLACE = {"as_strided_", "squeeze_", "swapaxes_", "swapdims_", "t_", "transpose_", "unsqueeze_"}
+
+# Their schemas promise a new tensor and no write, but they return a view or update running statistics.
+_UNDECLARED = {"type_as", "batch_norm", "native_batch_norm", "instance_norm", "atleast_1d", "atleast_2d", "atleast_3d"}
+_WRITING_KEYWORDS = ("out", "inplace", "max_norm")
+_FUNCTIONAL_MODULES = ("torch.nn.functional", "torch.functional")
+
+
+def only_computes(func: Callable[..., Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether a torch function reads its tensors and returns new ones."""
+    writes = any(kwargs.get(key) is not None and kwargs[key] is not False for key in _WRITING_KEYWORDS)
+    return not writes and _only_computes(getattr(func, "__name__", ""), getattr(func, "__module__", None))
+
+
+@lru_cache(maxsize=4096)
+def _only_computes(name: str, module: str | None) -> bool:
+    if name.startswith("__") and name.endswith("__"):
+        name = name[2:-2].replace("rmatmul", "matmul")
+    if name in _UNDECLARED or name.endswith("_") or (module or "").startswith("torch._ops"):
+        return False
+    if module in _FUNCTIONAL_MODULES:
+        return name not in ("split", "broadcast_tensors", "meshgrid")
+    packet = getattr(aten, name, None)
+    if not isinstance(packet, torch._ops.OpOverloadPacket) or packet in METADATA_READERS:
+        return False
+    schemas = [getattr(packet, overload)._schema for overload in packet.overloads()]
+    results = [result for schema in schemas if not schema.is_mutable for result in schema.returns]
+    return any("Tensor" in str(r.type) for r in results) and all(r.alias_info is None for r in results)
+
+
+@cache
+def is_composite(op: OpOverload) -> bool:
+    name = op.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        name, "CompositeImplicitAutograd"
+    )
+
+
+def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Any]:
+    parameters = op._schema.arguments
+    given = {**{parameter.name: arg for parameter, arg in zip(parameters, args, strict=False)}, **kwargs}
+    for parameter in parameters:
+        declared = parameter.alias_info is not None and parameter.alias_info.is_write
+        # The batch norm operators update their statistics without declaring it.
+        updates = "backward" not in op.name() and (given.get("training") or given.get("use_input_stats"))
+        if declared or (updates and parameter.name in ("running_mean", "running_var")):
+            value = given.get(parameter.name)
+            yield from value if isinstance(value, list | tuple) else [value]

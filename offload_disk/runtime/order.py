@@ -1,0 +1,69 @@
+"""Predicts which groups run next.
+
+The prediction is "what came after this last time". When it fails, it moves to the earlier moment whose past looks
+most like the present. That one rule learns denoising loops, guidance passes, skipped blocks, experts, backward
+passes and the hand-over between components. For a use that was never seen, a seed says what follows.
+"""
+
+from collections import deque
+from collections.abc import Hashable, Mapping
+
+_MEMORY = 1 << 17
+_CANDIDATES = 8
+_LONGEST_MATCH = 1 << 14
+
+
+class Order:
+    def __init__(self) -> None:
+        self.seed: Mapping[Hashable, Hashable] = {}
+        self._history: list[Hashable] = []
+        self._after: dict[Hashable, deque[int]] = {}  # a key or a pair of keys -> the positions that followed it
+        self._cursor: int | None = None  # where the history shows what comes next
+        self._anchor: Hashable = None  # the last key that the seed knows
+
+    def see(self, key: Hashable) -> bool:
+        """Record a use. Returns whether the predictions made before it still stand."""
+        if len(self._history) >= _MEMORY:
+            self._forget()
+        history = self._history
+        pair = (history[-1] if history else None, key)
+        expected = self.predict(0, None) == key
+        history.append(key)
+        if expected and self._cursor is not None:
+            self._cursor += 1
+        else:
+            earlier = self._after.get(pair) or self._after.get(key)
+            self._cursor = max(reversed(earlier), key=self._match_length) if earlier else None
+            expected = expected and self._cursor is None
+        self._index(pair, len(history))
+        if key in self.seed:
+            self._anchor = key
+        return expected
+
+    def predict(self, distance: int, previous: Hashable) -> Hashable:
+        """The key after `distance` further uses, the last of which is `previous`. None if there is no guess."""
+        if self._cursor is None:
+            return self.seed.get(previous if distance else self._anchor)
+        return self._history[self._cursor + distance % (len(self._history) - self._cursor)]
+
+    def _index(self, pair: tuple[Hashable, Hashable], position: int) -> None:
+        for context in (pair, pair[1]):
+            if context not in self._after:
+                self._after[context] = deque(maxlen=_CANDIDATES)
+            self._after[context].append(position)
+
+    def _match_length(self, position: int) -> int:
+        """How far back from `position` the history equals its own end."""
+        history, low, high = self._history, 0, min(position, _LONGEST_MATCH)
+        while low < high:
+            middle = min(2 * low + 1, (low + high + 1) // 2)
+            same = history[position - middle : position - low] == history[len(history) - middle : len(history) - low]
+            low, high = (middle, high) if same else (low, middle - 1)
+        return low
+
+    def _forget(self) -> None:
+        cut = _MEMORY // 2
+        del self._history[:cut]
+        kept = ((context, [at - cut for at in found if at > cut]) for context, found in self._after.items())
+        self._after = {context: deque(found, _CANDIDATES) for context, found in kept if found}
+        self._cursor = self._cursor - cut if self._cursor is not None and self._cursor >= cut else None

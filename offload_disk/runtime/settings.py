@@ -1,0 +1,66 @@
+"""What the runtime is told: the settings of a schedule, of one component, and the ways of the model libraries."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import nn
+
+from offload_disk.plan import Grouping
+
+Budget = int | Literal["auto"] | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What all the components of a schedule share."""
+
+    device: torch.device
+    max_device_memory: Budget = None
+    max_host_memory: Budget = None
+    overlap: bool = True
+    pin_residents: bool = True
+    io_backend: str = "auto"
+
+
+@dataclass(frozen=True)
+class ComponentSettings:
+    name: str
+    grouping: Grouping
+    uses: float  # calls in one generation
+    turn: int  # components with a lower turn run earlier in a generation
+    disk_path: Path | None = None
+    persistence_threshold: int | None = None
+    stage_checkpoint: bool | None = None
+    exclude_kwargs: frozenset[str] = frozenset()
+    exclude_modules: tuple[str, ...] = ()
+
+
+class Conventions(Protocol):
+    """What the runtime must know of the libraries that built a model."""
+
+    def check(self, root: nn.Module) -> None:
+        """Raise if the model cannot be offloaded as it is."""
+
+    def label(self, root: nn.Module) -> str:
+        """The name under which a person would look for this model's spill files."""
+
+    def checkpoint_paths(self, root: nn.Module) -> list[Path]:
+        """Files or folders that the weights may have come from."""
+
+    def forward_slots(self, module: nn.Module) -> list[tuple[dict[str, Any], str]]:
+        """Where the links of the module's chain of `forward` wrappers are kept, innermost first."""
+
+    def adapters(self, root: nn.Module) -> Mapping[int, bool]:
+        """The `id` of each adapter weight, and whether that adapter is active."""
+
+    def state_reader(self, root: nn.Module) -> Callable[[], Hashable]:
+        """A cheap function whose result changes whenever that of `check` or `adapters` may."""
+
+    def knows(self, tensor_class: type) -> bool:
+        """Whether a tensor subclass keeps all its bytes in its data, its inner tensors or its `companions`."""
+
+    def companions(self, module: nn.Module, weight: torch.Tensor) -> Iterable[tuple[dict[str, Any], str]]:
+        """Where a quantized weight's scales and aliases are kept."""

@@ -1,0 +1,100 @@
+"""The slot ring, and the views through which a filled range is used."""
+
+from bisect import bisect_left, insort
+from collections.abc import Sequence
+
+import torch
+
+_use_count = torch._C._storage_Use_Count
+
+
+class Views:
+    """A group's weights as tensors on storage objects of their own, so that whoever still holds one can be seen."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self.tensors = tensors
+        self._storages = [tensor.untyped_storage() for tensor in tensors]
+        self._handles = [storage._cdata for storage in self._storages]
+        self._idle = list(map(_use_count, self._handles))
+
+    def held(self) -> bool:
+        return list(map(_use_count, self._handles)) != self._idle
+
+
+class Ring:
+    """Hands out ranges of an arena of equal slots, in turn.
+
+    Small groups share a slot and none straddles two, so the next group always fits once all before the current one
+    are given back. Groups that stay bound while others run have an area of their own after the slots.
+    """
+
+    def __init__(self, slots: int, slot_bytes: int, outer_bytes: int) -> None:
+        self.shape = (slots, slot_bytes, outer_bytes)
+        self.nbytes = slots * slot_bytes + outer_bytes
+        self._slots = [(index * slot_bytes, (index + 1) * slot_bytes) for index in range(slots)]
+        self._outer = (slots * slot_bytes, self.nbytes)
+        self._current = 0
+        self._head = 0
+        self._taken: list[tuple[int, int]] = []
+        self._parked: dict[int, Views] = {}
+
+    @property
+    def empty(self) -> bool:
+        return not self._taken
+
+    def take(self, length: int, *, outer: bool = False, restart: bool = False, anywhere: bool = False) -> int | None:
+        """The offset of a free range, or None.
+
+        `restart` begins a new slot. Doing so once in each pass gives every group the same few offsets, so its views
+        can be reused. `anywhere` takes any gap rather than wait for the ring's turn.
+        """
+        if outer and (at := self._gap(*self._outer, length, skip_all=True)) is not None:
+            return self._claim(at, length)
+        if not self._slots or (outer and not anywhere and length <= self.shape[2]):
+            return None
+        end = self._slots[self._current][1]
+        if not restart and self._head + length <= end:
+            at = self._gap(self._head, end, length, anywhere)
+            if at is not None:
+                self._head = at + length
+                return self._claim(at, length)
+            if not anywhere and not self._parked:
+                return None
+        for step in range(1, len(self._slots) + 1):
+            index = (self._current + step) % len(self._slots)
+            if (at := self._gap(*self._slots[index], length, anywhere)) is not None:
+                self._current, self._head = index, at + length
+                return self._claim(at, length)
+            if not anywhere and not self._parked:
+                break
+        return None
+
+    def give_back(self, at: int) -> None:
+        del self._taken[bisect_left(self._taken, (at, 0))]
+
+    def park(self, at: int, views: Views) -> None:
+        """Step around a range until nobody holds its views."""
+        self._parked[at] = views
+
+    def collect(self) -> bool:
+        """Give back the parked ranges that were let go. Returns whether there were any."""
+        freed = [at for at, views in self._parked.items() if not views.held()]
+        for at in freed:
+            del self._parked[at]
+            self.give_back(at)
+        return bool(freed)
+
+    def _claim(self, at: int, length: int) -> int:
+        insort(self._taken, (at, at + length))
+        return at
+
+    def _gap(self, at: int, end: int, length: int, skip_all: bool) -> int | None:
+        for index in range(max(bisect_left(self._taken, (at, 0)) - 1, 0), len(self._taken)):
+            low, high = self._taken[index]
+            if low >= at + length:
+                break
+            if high > at:
+                if not skip_all and low not in self._parked:
+                    return None
+                at = high
+        return at if at + length <= end else None

@@ -1,0 +1,126 @@
+"""The tensors of a `state_dict`: real CPU tensors backed by the store's files, so that saving needs no RAM.
+
+A plain `state_dict` shares memory with its model, and people write weights through it. Such a write is passed on.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._C import DisableTorchFunctionSubclass
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from offload_disk.errors import OffloadError
+from offload_disk.runtime.stand_in import StandIn
+from offload_disk.runtime.value import Cell
+from offload_disk.store import Extent, SourceFile
+
+
+@dataclass(eq=False)
+class _Origin:
+    cell: Cell
+    extent: Extent
+    base: torch.Tensor
+    edits: int
+    version: int
+
+    def check(self) -> None:
+        if isinstance(self.extent.source, SourceFile):
+            self.extent.source.check()
+
+    def pass_on_write(self) -> None:
+        if self.base._version == self.version or self.cell.keeper.closed:
+            return
+        self.version = self.base._version
+        if self.cell.edits != self.edits:
+            raise OffloadError(f"{self.cell.name} has changed since this state_dict was taken. Take a new one.")
+        StandIn.of(self.cell).copy_(self.base)
+        self.edits = self.cell.edits
+
+
+class Snapshot(torch.Tensor):
+    _origin: _Origin
+
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(issubclass(other, StandIn) for other in types):
+            return StandIn.__torch_function__(func, types, args, kwargs)
+        origins = {leaf._origin for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Snapshot)}
+
+        def keep_origin(result: torch.Tensor) -> torch.Tensor:
+            for origin in origins:
+                if type(result) is torch.Tensor and torch._C._is_alias_of(result, origin.base):
+                    return _snapshot(result, origin)
+            return result
+
+        for origin in origins:
+            origin.check()
+        with DisableTorchFunctionSubclass():
+            result = func(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor | list) or type(result) is tuple:
+                result = tree_map_only(torch.Tensor, keep_origin, result)
+        for origin in origins:
+            origin.pass_on_write()
+        return result
+
+    @property
+    def data(self) -> torch.Tensor:  # type: ignore[override]
+        return self.detach()  # torch's own `.data` would hide a write
+
+    @data.setter
+    def data(self, new: torch.Tensor) -> None:
+        torch._C.TensorBase.data.__set__(self, new)  # type: ignore[attr-defined]
+
+    def _plain(self) -> torch.Tensor:
+        self._origin.check()
+        with DisableTorchFunctionSubclass():
+            plain = self.detach()
+        return torch.nn.Parameter(plain, self.requires_grad) if isinstance(self, torch.nn.Parameter) else plain
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self._plain().numpy(force=force)
+        array.flags.writeable = False  # the model would not see a write
+        return array
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self._plain().__deepcopy__(memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain().__reduce_ex__(protocol)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return repr(self._plain())
+
+
+def _snapshot(tensor: torch.Tensor, origin: _Origin) -> Snapshot:
+    snapshot: Snapshot = tensor.as_subclass(Snapshot)
+    snapshot._origin = origin
+    return snapshot
+
+
+def take_snapshots(state: dict[str, Any]) -> None:
+    """Replace the stand-ins in a `state_dict`. Tied weights share memory, as savers expect."""
+    origins: dict[Cell, _Origin] = {}
+
+    def real(item: Any, outermost: bool) -> Any:
+        if isinstance(item, StandIn):
+            cell = item._cell
+            if cell not in origins:
+                base = cell.keeper.map(cell)
+                origins[cell] = _Origin(cell, cell.value.extent, base, cell.edits, base._version)
+            tensor = item.view_of(origins[cell].base)
+            if item._original is not torch.nn.Parameter:
+                return item.dress(tensor)
+            return _snapshot(tensor, origins[cell]) if outermost else tensor
+        if isinstance(item, torch.Tensor) and hasattr(item, "__tensor_flatten__"):
+            names, context = item.__tensor_flatten__()
+            inner = {name: real(getattr(item, name), outermost=False) for name in names}
+            if any(inner[name] is not getattr(item, name) for name in names):
+                inner = {name: tensor.cpu() for name, tensor in inner.items()}
+                return type(item).__tensor_unflatten__(inner, context, item.size(), item.stride())  # type: ignore[attr-defined]
+        return item
+
+    with torch.inference_mode(False), torch.no_grad():
+        for name, item in state.items():
+            state[name] = real(item, outermost=True)

@@ -1,0 +1,289 @@
+"""The tensor that a model holds in place of a weight that is not loaded.
+
+It has the weight's shape, dtype, strides and device, and no memory. Views and casts of it are stand-ins too, so
+they cost nothing. Any other read fetches the value, and a write gives the cell a new one.
+
+Functions that only compute are served in `__torch_function__`, with real tensors: below that level torch picks
+other kernels for a subclass and autocast does not apply, and either would change the bits. Everything else is
+served in `__torch_dispatch__`, where the operator's schema says what is viewed and what is written.
+"""
+
+import copy
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch._C import DisableTorchFunctionSubclass, DispatchKey
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from offload_disk.errors import OffloadError
+from offload_disk.runtime import operators
+from offload_disk.runtime.backward import as_used, forget_autocast_copies
+from offload_disk.runtime.operators import aten
+from offload_disk.runtime.value import CPU, Cell, flat, is_dense
+
+OWN_ATTRIBUTES = ("_cell", "_whole", "_is_param")
+set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
+
+
+class StandIn(torch.Tensor):
+    _cell: Cell
+    _whole: bool  # it is the cell's value as it is, not a view of a part or in another shape
+    _original: type[torch.Tensor] = nn.Parameter
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        # accelerate and transformers make a parameter "of the same type" from a value.
+        return cls._original(*args, **kwargs)
+
+    @classmethod
+    def of(cls, cell: Cell, like: torch.Tensor | None = None) -> "StandIn":
+        """A stand-in for the cell's value, or for the view of it that the meta tensor `like` describes."""
+        value = cell.value
+        whole = layout = (value.extent.shape, value.extent.strides, 0, value.dtype)
+        if like is not None:
+            layout = (tuple(like.shape), like.stride(), int(like.storage_offset()), like.dtype)
+        with torch.inference_mode(False):
+            self: StandIn = torch.Tensor._make_wrapper_subclass(
+                cls, *layout[:3], dtype=layout[3], device="meta", dispatch_device=True
+            )
+        self._cell, self._whole = cell, layout == whole
+        return self
+
+    def view_of(self, base: torch.Tensor) -> torch.Tensor:
+        """What this stand-in is, given its cell's value as a real tensor."""
+        if self._whole:
+            return base
+        with DisableTorchFunctionSubclass():
+            if base.dtype != self.dtype:
+                data = flat(base).view(torch.uint8)
+                base = data[: len(data) - len(data) % self.dtype.itemsize].view(self.dtype)
+            return base.as_strided(self.shape, self.stride(), base.storage_offset() + self.storage_offset())
+
+    def dress(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Give a real tensor this stand-in's parameter class, `requires_grad` and attributes."""
+        if isinstance(self, nn.Parameter):
+            tensor = torch.Tensor._make_subclass(self._original, tensor, self.requires_grad)
+        elif self.requires_grad:
+            tensor = tensor.detach().requires_grad_()
+        vars(tensor).update({key: item for key, item in vars(self).items() if key not in OWN_ATTRIBUTES})
+        return tensor
+
+    def fetch(self, device: torch.device | None = None) -> torch.Tensor:
+        """A real copy, on the onload device unless another is named."""
+        return self.view_of(self._cell.keeper.copy(self._cell, device))
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, new: torch.Tensor) -> None:
+        old = self._cell
+        if isinstance(new, StandIn):
+            twin = StandIn.of(new._cell, new._meta())
+            old.keeper.notice(old, new._cell)
+        else:
+            twin = StandIn.of(old.keeper.receive(old, new))
+        with DisableTorchFunctionSubclass():
+            set_data(self, twin)
+        self._cell, self._whole = twin._cell, twin._whole
+
+    def _meta(self) -> torch.Tensor:
+        with DisableTorchFunctionSubclass():
+            memory = torch.empty(self._cell.value.nbytes // self.dtype.itemsize, dtype=self.dtype, device="meta")
+            return memory.as_strided(self.shape, self.stride(), self.storage_offset())
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch._has_compatible_shallow_copy_type:
+            return isinstance(args[0], StandIn)
+        name = getattr(func, "__name__", "")
+        if name in operators.RESHAPERS_IN_PLACE:
+            args[0].data = getattr(args[0].data, name[:-1])(*args[1:], **kwargs)
+            return args[0]
+        if operators.only_computes(func, kwargs):
+            return _compute(func, args, kwargs)
+        with DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if op is torch.ops.prim.device.default:
+            return args[0]._cell.keeper.device
+        with DisableTorchFunctionSubclass():
+            return _dispatch(op, args, kwargs)
+
+    # What follows reaches for the memory without passing through an operator.
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        twin = self.dress(self._cell.keeper.duplicate(self.fetch(CPU)))
+        memo[id(self)] = twin
+        vars(twin).update(copy.deepcopy(vars(twin), memo))
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.dress(self.view_of(self._cell.keeper.map(self._cell))).__reduce_ex__(protocol)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"<offloaded {self._cell.name}: {tuple(self.shape)}, {self.dtype}, {self.device}>"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.fetch(), spec) if self.dim() == 0 else super().__format__(spec)
+
+    def tolist(self) -> Any:
+        return self.fetch(CPU).tolist()
+
+    def numpy(self, *, force: bool = False) -> np.ndarray:
+        array = self.fetch().requires_grad_(self.requires_grad and torch.is_grad_enabled()).numpy(force=force)
+        array.flags.writeable = False  # a write to the copy would be lost
+        return array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.numpy(), dtype=dtype, copy=copy)
+
+    def __dlpack__(self, **kwargs: Any) -> Any:
+        return self.fetch().__dlpack__(**kwargs)
+
+    def data_ptr(self) -> int:
+        return self.view_of(self._cell.keeper.expose(self._cell)).data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self._cell.keeper.expose(self._cell).untyped_storage()
+
+    def apply_(self, function: Callable[..., Any]) -> torch.Tensor:
+        return self.copy_(self.fetch().apply_(function))
+
+    def share_memory_(self) -> torch.Tensor:
+        raise OffloadError(f"{self._cell.name} is offloaded and cannot be shared. Offload in each process instead.")
+
+
+@cache
+def stand_in_class(original: type[torch.Tensor]) -> type[StandIn]:
+    """The stand-in class for a quantizer's `Parameter` subclass. Libraries know those by `isinstance` and by name."""
+
+    def on_real_tensor(name: str) -> Callable[..., Any]:
+        return lambda self, *args, **kwargs: getattr(self.dress(self.fetch()), name)(*args, **kwargs)
+
+    namespace: dict[str, Any] = {
+        name: getattr(torch.Tensor, name) if name in ("to", "cpu", "cuda", "xpu") else on_real_tensor(name)
+        for name, member in vars(original).items()
+        if isinstance(member, FunctionType) and not name.startswith("_")
+    }
+    # Slots keep our attributes out of `__dict__`, which those libraries pass to the class as keywords.
+    namespace |= {"__slots__": ("_cell", "_whole"), "_original": original}
+    return type(original.__name__, (StandIn, original), namespace)
+
+
+def _compute(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    if func is nn.functional.embedding and (rows := _look_up(args[0], args[1])) is not None:
+        return rows
+    lent: dict[int, tuple[StandIn, torch.Tensor]] = {}
+    with ExitStack() as loans:
+
+        def borrow(stand_in: StandIn) -> torch.Tensor:
+            if id(stand_in) not in lent:
+                real = stand_in.view_of(loans.enter_context(stand_in._cell.keeper.lend(stand_in._cell)))
+                if stand_in._original is nn.Parameter:
+                    real = as_used(stand_in, stand_in._cell.name, real, torch.Tensor)
+                else:
+                    real = stand_in.dress(real)
+                lent[id(stand_in)] = stand_in, real
+            return lent[id(stand_in)][1]
+
+        def keep_out_of_slot(result: torch.Tensor) -> torch.Tensor:
+            for stand_in, real in lent.values():
+                if result is real:
+                    return stand_in
+                if torch._C._is_alias_of(result, real):
+                    return result.clone()
+            return result
+
+        args, kwargs = tree_map_only(StandIn, borrow, (args, kwargs))
+        if not lent:  # the stand-in is inside a container that only torch can open
+            with DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        result = tree_map_only(torch.Tensor, keep_out_of_slot, func(*args, **kwargs))
+        forget_autocast_copies()
+        del args, kwargs
+        lent.clear()
+        return result
+
+
+def _look_up(indices: torch.Tensor, table: torch.Tensor) -> torch.Tensor | None:
+    """An embedding lookup that reads only the rows it needs, if the plan says so for this table."""
+    if not isinstance(table, StandIn) or not table._whole or not table.is_contiguous():
+        return None
+    if not table._cell.keeper.reads_by_row(table._cell):
+        return None
+    rows, positions = indices.cpu().unique(return_inverse=True)
+    if len(rows) and not (rows[0] >= 0 and rows[-1] < len(table)):
+        raise IndexError(f"index out of range for {table._cell.name}, which has {len(table)} rows")
+    found = as_used(table, table._cell.name, table._cell.keeper.rows(table._cell, rows.tolist()), torch.Tensor)
+    return nn.functional.embedding(positions.to(found.device), found)
+
+
+def _dispatch(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    first = args[0] if args else None
+    if op.is_view and operators.is_composite(op):  # under inference mode these arrive whole
+        return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    if isinstance(first, StandIn):
+        cell = first._cell
+        if op.is_view and op not in (aten._conj.default, aten._neg_view.default):
+            views = op(*tree_map_only(StandIn, StandIn._meta, args), **kwargs)
+            return tree_map_only(torch.Tensor, lambda view: StandIn.of(cell, view), views)
+        if op is aten._to_copy.default and _is_plain_cast(first, kwargs):
+            return StandIn.of(Cell(cell.keeper, cell.name, cell.value.cast(kwargs["dtype"])))
+        if op.overloadpacket in operators.METADATA_READERS:
+            return op(first._meta(), *args[1:], **{**kwargs, "device": kwargs.get("device") or cell.keeper.device})
+        if op is aten.detach_.default:
+            return first
+        if torch.Tag.inplace_view in op.tags:
+            raise OffloadError(f"{op} cannot change the offloaded weight {cell.name}. Assign to its `.data` instead.")
+    return _run(op, args, kwargs)
+
+
+def _is_plain_cast(source: StandIn, kwargs: dict[str, Any]) -> bool:
+    dtype = kwargs.get("dtype") or source.dtype
+    return (
+        dtype != source.dtype
+        and dtype.is_floating_point
+        and source.dtype.is_floating_point
+        and kwargs.get("device") in (None, source.device, torch.device(source.device.type))
+        and kwargs.get("memory_format") in (None, torch.preserve_format)
+        and source._whole
+        and source._cell.bound is None
+        and is_dense(source)
+    )
+
+
+def _run(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an operator on real tensors, and store what it wrote."""
+    stand_ins = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, StandIn)]
+    written = {arg._cell for arg in operators.written_arguments(op, args, kwargs) if isinstance(arg, StandIn)}
+    bases: dict[Cell, torch.Tensor] = {}
+    with ExitStack() as loans:
+        for cell in dict.fromkeys(stand_in._cell for stand_in in stand_ins):
+            if cell in written:
+                uses = [stand_in for stand_in in stand_ins if stand_in._cell is cell]
+                replaces = op.overloadpacket in operators.OVERWRITERS and len(uses) == 1 and uses[0]._whole
+                bases[cell] = loans.enter_context(cell.keeper.edit(cell, blank=replaces))
+            else:
+                bases[cell] = loans.enter_context(cell.keeper.lend(cell))
+        reals = {id(stand_in): stand_in.view_of(bases[stand_in._cell]) for stand_in in stand_ins}
+        args, kwargs = tree_map_only(StandIn, lambda stand_in: reals[id(stand_in)], (args, kwargs))
+        originals = {id(reals[id(stand_in)]): stand_in for stand_in in stand_ins}
+        result = tree_map_only(torch.Tensor, lambda out: originals.get(id(out), out), op(*args, **kwargs))
+        del args, kwargs
+        reals.clear()
+        bases.clear()
+        return result

@@ -1,0 +1,74 @@
+"""What the runtime counts."""
+
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+from itertools import chain
+
+import torch
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Totals since offloading was enabled. Models that share a schedule share them."""
+
+    bytes_read: int
+    bytes_written: int
+    stall_seconds: float  # the calling thread waited for weights
+    prefetch_hits: int
+    prefetch_misses: int
+    stand_in_reads: int  # reads of a weight outside its `forward` that were not prefetched
+    peak_device_bytes: int
+    peak_host_bytes: int
+    io_backend: str
+    fallbacks: tuple[str, ...]
+
+    @staticmethod
+    def total(parts: Sequence["Stats"]) -> "Stats":
+        """For a pipeline whose models were offloaded apart."""
+        *numbers, backends, fallbacks = zip(*map(astuple, parts), strict=True)
+        return Stats(*map(sum, numbers), backends[0], tuple(dict.fromkeys(chain(*fallbacks))))  # type: ignore[call-arg]
+
+
+class Gauge:
+    """The bytes held in one tier: `fixed`, and the tracked buffers for as long as they live."""
+
+    def __init__(self) -> None:
+        self.peak = 0
+        self._fixed = 0
+        self._buffers = 0
+        self._lock = threading.RLock()
+
+    @property
+    def now(self) -> int:
+        return self._fixed + self._buffers
+
+    def fix(self, nbytes: int) -> None:
+        self._fixed = nbytes
+        self._add(0)
+
+    def track(self, buffer: torch.Tensor) -> torch.Tensor:
+        self._add(buffer.numel())
+        weakref.finalize(buffer.untyped_storage(), self._add, -buffer.numel()).atexit = False
+        return buffer
+
+    def _add(self, nbytes: int) -> None:
+        with self._lock:
+            self._buffers += nbytes
+            self.peak = max(self.peak, self.now)
+
+
+class Counters:
+    def __init__(self) -> None:
+        self.bytes_read = 0
+        self.bytes_written = 0
+        self.bytes_copied = 0
+        self.stall_seconds = 0.0
+        self.hook_seconds = 0.0
+        self.binds = 0
+        self.prefetch_hits = 0
+        self.prefetch_misses = 0
+        self.stand_in_reads = 0
+        self.device = Gauge()
+        self.host = Gauge()

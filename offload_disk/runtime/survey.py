@@ -1,0 +1,189 @@
+"""Finds every tensor that a model holds, and decides which of them may stream."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from itertools import chain, repeat
+from typing import Any
+
+import torch
+from torch import nn
+from torch._C import DisableTorchFunctionSubclass
+
+from offload_disk.errors import OffloadError
+from offload_disk.runtime.bound import BoundBuffer, BoundParameter
+from offload_disk.runtime.hooks import COMPILED_CALL
+from offload_disk.runtime.keeper import Keeper
+from offload_disk.runtime.settings import Conventions
+from offload_disk.runtime.snapshot import Snapshot
+from offload_disk.runtime.stand_in import StandIn
+from offload_disk.runtime.value import Cell, is_borrowed
+from offload_disk.store import span
+
+_PLAIN = (torch.Tensor, nn.Parameter, BoundParameter, BoundBuffer, Snapshot)
+_LEAST_COMPANION = 4096
+"""Smaller companions are code books and offsets, which all the layers of a model may share."""
+
+
+class Role(Enum):
+    STREAMABLE = auto()  # the plan decides
+    FIXED = auto()  # a plain tensor on the onload device
+    PARKED = auto()  # an inactive adapter: a stand-in whose value rests in RAM
+    OPAQUE = auto()  # like FIXED, of a class that we cannot look into
+
+
+@dataclass(eq=False)
+class Part:
+    """One tensor, `holder[key]`. A plain weight is one part; a quantized one has several under one name."""
+
+    name: str
+    owner: nn.Module
+    holder: dict[str, Any]
+    key: str
+    tensor: torch.Tensor
+    role: Role
+    cls: type[torch.Tensor]  # what it is bound as
+    cell: Cell | None = None
+
+    @property
+    def nbytes(self) -> int:
+        if self.cell is not None:
+            return self.cell.value.extent.length
+        return self.tensor.numel() * self.tensor.element_size()
+
+    @property
+    def takes_ram(self) -> bool:
+        """Whether it is in anonymous memory now, which offloading would free."""
+        ordinary = self.cell is None and self.role is Role.STREAMABLE
+        return ordinary and self.tensor.device.type == "cpu" and not is_borrowed(self.tensor)
+
+    def place(self) -> Any:
+        """Equal for parts that are the same elements of the same memory."""
+        tensor = self.tensor
+        return tensor.device, tensor.data_ptr() or id(tensor), tensor.dtype, tensor.shape, tensor.stride()
+
+
+@dataclass
+class Survey:
+    parts: list[Part] = field(default_factory=list)
+    wrappers: list[tuple[dict[str, Any], str]] = field(default_factory=list)  # where wrapper tensors are
+
+    def signature(self) -> list[Any]:
+        """Equal for two surveys that would be planned and bound alike."""
+        return [
+            (part.name, part.role, id(part.holder), part.key)
+            + (
+                (part.cell.value.extent, part.cell.value.lossy_casts)
+                if part.cell
+                else (part.nbytes, part.tensor.device)
+            )
+            for part in self.parts
+        ]
+
+
+class Watch:
+    """Tells cheaply whether modules or tensors were added, removed, replaced or compiled."""
+
+    def __init__(self, root: nn.Module, conventions: Conventions) -> None:
+        modules = list(root.modules())
+        self._attributes = [vars(module) for module in modules]
+        self._holders: list[dict[str, Any]] = [module._buffers for module in modules if module._buffers]
+        self._holders += chain.from_iterable((module._modules, module._parameters) for module in modules)
+        self._read_state = conventions.state_reader(root)
+        self._seen = self._look()
+
+    def changed(self) -> bool:
+        return self._look() != self._seen
+
+    def structure(self) -> list[Any]:
+        """What decides the groups and hooks, apart from the weights."""
+        return [*map(id, self._attributes), *self._compiled()]
+
+    def _compiled(self) -> Iterator[int]:
+        return map(id, map(dict.get, self._attributes, repeat(COMPILED_CALL)))
+
+    def _look(self) -> Any:
+        held = chain.from_iterable(map(dict.values, self._holders))  # type: ignore[arg-type]
+        return list(map(id, held)), list(self._compiled()), self._read_state()
+
+
+def survey(root: nn.Module, keeper: Keeper, conventions: Conventions, stays: Callable[[str], bool]) -> Survey:
+    """`stays` tells by its name whether a weight must remain a plain tensor."""
+    found, adapters = Survey(), conventions.adapters(root)
+
+    def add(name: str, owner: nn.Module, holder: dict[str, Any], key: str, role: Role, cls: type[torch.Tensor]) -> None:
+        tensor = holder[key]
+        if isinstance(tensor, StandIn):
+            if tensor._cell.keeper is keeper:  # another model's stand-in is looked after there
+                cls = cls if tensor._original is nn.Parameter else tensor._original
+                found.parts.append(Part(name, owner, holder, key, tensor, role, cls, tensor._cell))
+            return
+        if tensor.is_meta:
+            raise OffloadError(
+                f"{name} has no data: it is on the meta device. Load the model without a device_map that offloads, "
+                "and do not combine this with enable_sequential_cpu_offload."
+            )
+        if type(tensor) not in _PLAIN:
+            inner = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else None
+            known = conventions.knows(type(tensor))
+            if known and inner is not None and all(attribute in vars(tensor) for attribute in inner):
+                found.wrappers.append((holder, key))
+                for attribute in inner:
+                    add(name, owner, vars(tensor), attribute, role, torch.Tensor)
+                return
+            if known and inner is None:
+                cls = type(tensor)
+            else:
+                role = Role.OPAQUE
+                keeper.schedule.fallbacks.note(
+                    f"class {type(tensor).__name__}",
+                    f"{name} is a {type(tensor).__name__}, which cannot be streamed. Such weights stay on the device.",
+                )
+        if role is not Role.OPAQUE and not _is_ordinary(tensor):
+            role = Role.FIXED
+        found.parts.append(Part(name, owner, holder, key, tensor, role, cls))
+
+    with DisableTorchFunctionSubclass():
+        for path, module in root.named_modules(remove_duplicate=False):
+            for holder, cls in ((module._parameters, BoundParameter), (module._buffers, BoundBuffer)):
+                for key, tensor in holder.items():
+                    if tensor is None:
+                        continue
+                    name, role = f"{path}.{key}" if path else key, Role.STREAMABLE
+                    if id(tensor) in adapters:
+                        role = Role.FIXED if adapters[id(tensor)] or keeper.device.type == "cpu" else Role.PARKED
+                    # Recurrent layers keep their own list of the weights, and repack them in place.
+                    elif key in module._non_persistent_buffers_set or stays(name) or isinstance(module, nn.RNNBase):
+                        role = Role.FIXED
+                    companions = (
+                        [] if type(tensor) in (*_PLAIN, StandIn) else list(conventions.companions(module, tensor))
+                    )
+                    add(name, module, holder, key, role, cls)
+                    for place, attribute in companions:
+                        large = place[attribute].nbytes >= _LEAST_COMPANION or place[attribute].shape == tensor.shape
+                        add(name, module, place, attribute, role if large else Role.FIXED, torch.Tensor)
+        _fix_shared_memory(found.parts)
+    return found
+
+
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    special = tensor.is_quantized or tensor.is_conj() or tensor.is_neg() or tensor.is_nested
+    return tensor.layout == torch.strided and not special and tensor.numel() > 0
+
+
+def _fix_shared_memory(parts: list[Part]) -> None:
+    """Tied weights can stream as one. Ones that overlap otherwise, or with a fixed tensor, must stay as they are."""
+    plain = [part for part in parts if part.cell is None and part.role is not Role.OPAQUE and _is_ordinary(part.tensor)]
+    clusters: list[list[Part]] = []
+    end: tuple[str, int] = ("", 0)
+    for part in sorted(plain, key=lambda part: (str(part.tensor.device), part.tensor.data_ptr())):
+        tensor = part.tensor
+        start = (str(tensor.device), tensor.data_ptr())
+        if start >= end or not start[1]:
+            clusters.append([])
+        clusters[-1].append(part)
+        end = max(end, (start[0], start[1] + span(tensor.shape, tensor.stride(), tensor.dtype)))
+    for cluster in clusters:
+        if len(cluster) > 1 and len({(part.place(), part.role) for part in cluster}) > 1:
+            for part in cluster:
+                part.role = Role.FIXED
