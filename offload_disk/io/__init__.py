@@ -18,6 +18,7 @@ from offload_disk.io.home import home_folder as home_folder
 from offload_disk.io.platform.drives import Drive as Drive
 from offload_disk.io.platform.drives import drive_of as drive_of
 from offload_disk.io.platform.memory import available_memory as available_memory
+from offload_disk.io.platform.memory import peak_memory as peak_memory
 from offload_disk.io.platform.memory import total_memory as total_memory
 from offload_disk.io.platform.pages import trim_heap as trim_heap
 from offload_disk.io.speed import read_speed as read_speed

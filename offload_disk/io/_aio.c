@@ -358,7 +358,7 @@ static void request_dealloc(Request *self) {
 
 static PyMethodDef request_methods[] = {
     {"wait", (PyCFunction)request_wait, METH_O, "Wait for at most this many seconds; return whether it has finished."},
-    {"cancel", (PyCFunction)request_cancel, METH_NOARGS, "Drop the pieces that have not started and wait for the rest."},
+    {"cancel", (PyCFunction)request_cancel, METH_NOARGS, "Drop what has not started, and wait for the rest."},
     {0},
 };
 
@@ -392,14 +392,12 @@ static void release_finished(Queue *self) {
 }
 
 static PyObject *queue_submit(Queue *self, PyObject *args) {
-    const char *table;
-    Py_ssize_t size;
     unsigned long long address;
     int write, cached;
     PyObject *bytes, *keep;
     if (!PyArg_ParseTuple(args, "SKppO", &bytes, &address, &write, &cached, &keep)) return NULL;
-    table = PyBytes_AsString(bytes);
-    size = PyBytes_Size(bytes);
+    const char *table = PyBytes_AsString(bytes);
+    Py_ssize_t size = PyBytes_Size(bytes);
     if (size % (Py_ssize_t)sizeof(Transfer)) return PyErr_Format(PyExc_ValueError, "not a table of transfers");
     release_finished(self);
 
@@ -488,7 +486,7 @@ static PyObject *queue_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
     long long request_bytes;
     int depth, workers;
     if (!PyArg_ParseTuple(args, "Lii", &request_bytes, &depth, &workers)) return NULL;
-    if (request_bytes < 1 || depth < 1 || workers < 1) return PyErr_Format(PyExc_ValueError, "expected positive numbers");
+    if (request_bytes < 1 || depth < 1 || workers < 1) return PyErr_Format(PyExc_ValueError, "must be positive");
     Queue *self = (Queue *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->generation = generation;
@@ -517,7 +515,8 @@ static PyType_Spec queue_spec = {
     .name = "offload_disk.io._aio.Queue",
     .basicsize = sizeof(Queue),
     .flags = Py_TPFLAGS_DEFAULT,
-    .slots = (PyType_Slot[]){{Py_tp_new, queue_new}, {Py_tp_dealloc, queue_dealloc}, {Py_tp_methods, queue_methods}, {0}},
+    .slots = (PyType_Slot[]){
+        {Py_tp_new, queue_new}, {Py_tp_dealloc, queue_dealloc}, {Py_tp_methods, queue_methods}, {0}},
 };
 
 /* ---- The module ---- */

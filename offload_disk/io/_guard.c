@@ -51,34 +51,43 @@ static bool rescue(uintptr_t address) {
     return false;
 }
 
-static void on_sigbus(int number, siginfo_t *info, void *context) {
-    int saved_errno = errno;
+static void on_sigbus(int number, siginfo_t *info, void *context);
+
+static bool is_installed(void) {
+    struct sigaction current;
+    return sigaction(SIGBUS, NULL, &current) == 0 && current.sa_sigaction == on_sigbus;
+}
+
+/* The previous handler may itself have displaced this one, and hand the signal back by raising it again; or it may
+ * have been switched off since, and let the fault repeat. Either would loop for ever, so both end the process. */
+static void pass_on(siginfo_t *info, void *context, bool fault) {
     uintptr_t address = (uintptr_t)info->si_addr;
-    bool fault = info->si_code == BUS_ADRERR || info->si_code == BUS_OBJERR || info->si_code == BUS_ADRALN;
-    if (!fault || !rescue(address)) {
-        /* The previous handler may have been switched off since, or may hand the signal back: a fault that returns
-         * after it has had its turn would loop for ever. */
-        bool returned = fault && atomic_exchange(&last_passed_on, address) == address;
-        if (returned || previous.sa_handler == SIG_DFL || (fault && previous.sa_handler == SIG_IGN)) {
-            signal(number, SIG_DFL);
-            raise(number);
-        } else if (previous.sa_flags & SA_SIGINFO) {
-            previous.sa_sigaction(number, info, context);
-        } else if (previous.sa_handler != SIG_IGN) {
-            previous.sa_handler(number);
-        }
+    bool repeated = fault && atomic_exchange(&last_passed_on, address) == address;
+    if (previous.sa_handler == SIG_IGN && !fault) return;
+    if (!repeated && previous.sa_handler != SIG_DFL && previous.sa_handler != SIG_IGN) {
+        if (previous.sa_flags & SA_SIGINFO) previous.sa_sigaction(SIGBUS, info, context);
+        else previous.sa_handler(SIGBUS);
+        sigset_t pending;
+        sigpending(&pending);
+        if (!sigismember(&pending, SIGBUS) || !is_installed()) return;
     }
+    signal(SIGBUS, SIG_DFL);
+    raise(SIGBUS);
+}
+
+static void on_sigbus(int Py_UNUSED(number), siginfo_t *info, void *context) {
+    int saved_errno = errno;
+    bool fault = info->si_code == BUS_ADRERR || info->si_code == BUS_OBJERR || info->si_code == BUS_ADRALN;
+    if (!fault || !rescue((uintptr_t)info->si_addr)) pass_on(info, context, fault);
     errno = saved_errno;
 }
 
 /* Others (faulthandler, torch's data loader) install theirs at any time, so this runs before each use. */
 static void install_handler(void) {
-    struct sigaction current, ours = {.sa_sigaction = on_sigbus, .sa_flags = SA_SIGINFO | SA_ONSTACK};
-    sigaction(SIGBUS, NULL, &current);
-    if (current.sa_sigaction == on_sigbus) return;
-    previous = current;
+    if (is_installed()) return;
+    struct sigaction ours = {.sa_sigaction = on_sigbus, .sa_flags = SA_SIGINFO | SA_ONSTACK};
     sigemptyset(&ours.sa_mask);
-    sigaction(SIGBUS, &ours, NULL);
+    sigaction(SIGBUS, &ours, &previous);
 }
 
 static void set_range(Range *range, uintptr_t start, uintptr_t end) {

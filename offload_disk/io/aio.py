@@ -5,7 +5,7 @@ import os
 import sys
 
 from offload_disk.errors import OffloadError
-from offload_disk.io.batch import Batch, Request
+from offload_disk.io.batch import Batch, Held, Request
 from offload_disk.io.engine import Engine
 from offload_disk.io.settings import Settings
 
@@ -39,8 +39,8 @@ class _NativeQueue:
             )
             raise OffloadError(f"The aio engine cannot start: {error.strerror}. {advice}") from error
 
-    def submit(self, batch: Batch, address: int, write: bool, cached: bool, keep: object) -> Request:
-        return self._queue.submit(batch.table, address, write, cached, keep)
+    def submit(self, batch: Batch, address: int, write: bool, cached: bool, held: Held) -> Request:
+        return self._queue.submit(batch.table, address, write, cached, held)
 
     def stop(self, drop_reads: bool) -> None:
         self._queue.stop(drop_reads)

@@ -7,10 +7,11 @@ import sys
 from offload_disk.errors import ArgumentError, Fallbacks, OffloadError
 from offload_disk.io.aio import AioEngine
 from offload_disk.io.engine import Engine
+from offload_disk.io.gds import GdsEngine
 from offload_disk.io.profile import load_profile
 from offload_disk.io.threads import ThreadsEngine
 
-ENGINES: dict[str, type[Engine]] = {"aio": AioEngine, "threads": ThreadsEngine}
+ENGINES: dict[str, type[Engine]] = {"aio": AioEngine, "threads": ThreadsEngine, "gds": GdsEngine}
 
 
 def open_engine(

@@ -4,8 +4,10 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import torch
+
 from offload_disk.errors import ArgumentError
-from offload_disk.io.file import BLOCK, File
+from offload_disk.io.file import BLOCK, Descriptors, File
 
 # Outcomes of a request that are no errno; the same as in _aio.c.
 ENDED_EARLY = -1
@@ -70,6 +72,13 @@ def _pack(transfer: Transfer) -> bytes:
     return _ROW.pack(direct.fd if direct and transfer.direct else -1, buffered.fd, *transfer[1:5])
 
 
+class Held(NamedTuple):
+    """What must outlive a request."""
+
+    storage: torch.UntypedStorage  # not the tensor, which may be given another storage meanwhile
+    descriptors: dict[File, Descriptors]
+
+
 class Request(Protocol):
     """A batch on its way. The attributes are valid once it has finished."""
 
@@ -84,9 +93,9 @@ class Request(Protocol):
 
 
 class Queue(Protocol):
-    """Workers that carry out requests in order. `keep` lives until its request has finished."""
+    """Workers that carry out requests in order. `held` lives until its request has finished."""
 
-    def submit(self, batch: Batch, address: int, write: bool, cached: bool, keep: object, /) -> Request: ...
+    def submit(self, batch: Batch, address: int, write: bool, cached: bool, held: Held, /) -> Request: ...
 
     def stop(self, drop_reads: bool, /) -> None:
         """Take no more requests. Does not block, so that a finalizer may call it."""

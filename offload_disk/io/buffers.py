@@ -79,7 +79,8 @@ def page_locked_empty(shape: int | Sequence[int], dtype: torch.dtype = torch.uin
         raise ArgumentError(f"dtype must be a torch.dtype, not {dtype!r}.")
     nbytes = math.prod(sizes) * dtype.itemsize
     data = host_buffer(nbytes, device=torch.device("cuda") if torch.cuda.is_available() else None).data
-    return data[:nbytes].view(dtype).view(sizes)
+    with torch.inference_mode(False):
+        return data[:nbytes].view(dtype).view(sizes)
 
 
 def as_tensor(array: Any) -> torch.Tensor:

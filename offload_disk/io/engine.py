@@ -10,7 +10,7 @@ from typing import ClassVar, Self
 import torch
 
 from offload_disk.errors import ArgumentError, Fallbacks, OffloadError
-from offload_disk.io.batch import Batch, Queue, Segment
+from offload_disk.io.batch import Batch, Held, Queue, Segment
 from offload_disk.io.file import File
 from offload_disk.io.settings import Settings
 from offload_disk.io.ticket import Ticket
@@ -127,9 +127,8 @@ class Engine(abc.ABC):
             raise OffloadError(f"The {self.name} engine is closed. Open another.")
         pid = os.getpid()
         queue = self._queue_of.get(pid) or self._start(pid)
-        # The storage, since the tensor may be given another while the request is in flight.
-        keep = tensor.untyped_storage(), [file.descriptors() for file in batch.files]
-        return Ticket(self, queue.submit(batch, address, write, cached, keep), batch, write, pid)
+        held = Held(tensor.untyped_storage(), {file: file.descriptors() for file in batch.files})
+        return Ticket(self, queue.submit(batch, address, write, cached, held), batch, write, pid)
 
 
 def _abandon(queue: Queue, pid: int) -> None:

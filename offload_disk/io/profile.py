@@ -20,7 +20,7 @@ _MAX_BYTES = 1 << 16
 
 @dataclass(frozen=True)
 class Profile:
-    backend: str  # what "auto" takes
+    backend: str  # the faster engine; "auto" if only one could be measured
     settings: dict[str, Settings]  # by engine
     read_speed: float  # bytes per second
     write_speed: float
@@ -69,6 +69,6 @@ def _parse(record: Any) -> Profile:
         for name, values in record["settings"].items()
     }
     speeds = float(record["read_speed"]), float(record["write_speed"])
-    if record["backend"] not in ("aio", "threads") or not all(0 < speed < math.inf for speed in speeds):
+    if record["backend"] not in ("aio", "threads", "auto") or not all(0 < speed < math.inf for speed in speeds):
         raise ValueError("its backend or its speeds make no sense")
     return Profile(record["backend"], settings, *speeds)

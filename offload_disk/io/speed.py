@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import os
 import shutil
 import tempfile
@@ -9,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,16 +26,29 @@ from offload_disk.io.ticket import Ticket
 
 _QUICK_BYTES = 16 << 20
 _QUICK_SECONDS = 0.1
+_SLOTS = 4
 
 _measured: dict[str, float] = {}  # by drive
+
+
+class QuietFallbacks(Fallbacks):
+    """For a measurement: whoever goes on to use the drive meets the same slow paths, and warns of them once."""
+
+    def note(self, cause: str, message: str) -> None:
+        self._messages.setdefault(cause, message)
+
+
+class Streamed(NamedTuple):
+    nbytes: int
+    speed: float  # bytes per second
 
 
 def read_speed(path: str | os.PathLike[str]) -> float:
     """Bytes per second of direct reads from the drive that holds `path`: from its profile, else measured briefly.
 
-    A folder without a large file gets a scratch file for the moment.
+    A folder without a large file of weights gets a scratch file for the moment.
     """
-    quiet = _Quiet()
+    quiet = QuietFallbacks()
     if profile := load_profile(path, quiet):
         return profile.read_speed
     key = drive_of(path).key
@@ -43,72 +58,80 @@ def read_speed(path: str | os.PathLike[str]) -> float:
         size = file.stat().st_size
         if not size:
             raise OffloadError(f"Cannot measure a drive by {file.path}, which is empty. Name its folder.")
-        buffer = host_buffer(min(size, _QUICK_BYTES), lock=False).data.zero_()
-        speed = throughput(engine, file, buffer, seconds=_QUICK_SECONDS if size >= _QUICK_BYTES else 0)
+        buffer = host_buffer(min(size, _QUICK_BYTES), lock=False).data
+        buffer.numpy().fill(0)  # so that page faults are not counted
+        speed = stream(engine, file, buffer, seconds=_QUICK_SECONDS if size >= _QUICK_BYTES else 0).speed
     if size >= _QUICK_BYTES:  # a small file shows the latency, and says little of the drive
         _measured[key] = speed
     return speed
 
 
-def throughput(engine: Engine, file: File, buffer: torch.Tensor, *, seconds: float, write: bool = False) -> float:
-    """Bytes per second while `file` streams through the quarters of `buffer`, as weights do through slots.
+def stream(engine: Engine, file: File, buffer: torch.Tensor, *, seconds: float, most_written: int = 0) -> Streamed:
+    """Stream `file` through the quarters of `buffer`, as weights pass through slots, for about `seconds`.
 
-    Reading goes round the file until `seconds` have passed. Writing stops at its end, to spare the drive.
+    It reads, round and round. Given `most_written` it writes instead, from the start and no more than that.
     """
     size = file.stat().st_size
-    step = max(file.granule, buffer.nbytes // 4 // file.granule * file.granule)
-    step = min(step, buffer.nbytes)
-    offsets = range(0, size, step)
-    slots = itertools.cycle(range(0, buffer.nbytes - step + 1, step))
-    move = engine.write if write else engine.read
+    step = min(buffer.nbytes, max(1, buffer.nbytes // _SLOTS // file.granule) * file.granule)
+    slots = buffer[: buffer.nbytes // step * step].split(step)
+    end = min(size, most_written) if most_written else size
+    offsets = range(0, end, step) if most_written else itertools.cycle(range(0, end, step))
+    move = engine.write if most_written else engine.read
     in_flight: deque[Ticket] = deque()
     moved, start = 0, time.perf_counter()
     try:
-        for offset, at in zip(offsets if write else itertools.cycle(offsets), slots, strict=False):
-            if len(in_flight) == buffer.nbytes // step:
+        for offset, slot in zip(offsets, itertools.cycle(slots)):
+            if len(in_flight) == len(slots):
                 in_flight[0].wait()
                 in_flight.popleft()
                 if time.perf_counter() - start >= seconds:
                     break
-            length = min(step, size - offset)
-            in_flight.append(move(file, offset, buffer[at : at + length]))
-            moved += length
+            in_flight.append(move(file, offset, slot[: end - offset]))
+            moved += min(step, end - offset)
         for ticket in in_flight:
             ticket.wait()
     finally:
-        for ticket in in_flight:
+        for ticket in reversed(in_flight):
             ticket.cancel()
-    return moved / (time.perf_counter() - start)
+    return Streamed(moved, moved / (time.perf_counter() - start))
 
 
 @contextlib.contextmanager
-def scratch_file(folder: Path, nbytes: int, engine: Engine, fallbacks: Fallbacks) -> Iterator[File]:
-    """A file of noise in `folder`, which no drive can compress, and which is removed whatever happens."""
+def scratch_file(
+    folder: Path, nbytes: int, engine: Engine, fallbacks: Fallbacks, *, seconds: float = math.inf, named: bool = False
+) -> Iterator[File]:
+    """A file of noise in `folder`: `nbytes`, or what can be written in `seconds`.
+
+    It is removed afterwards. Unless it is `named`, it is unlinked at once, so that not even a kill leaves it behind.
+    """
     try:
         free = shutil.disk_usage(folder).free
         if free < nbytes:
-            raise OffloadError(f"Measuring needs {nbytes} bytes in {folder}, which has {free} free. Free some space.")
+            raise OffloadError(f"Measuring needs {nbytes:,} bytes in {folder}, which has {free:,} free. Make room.")
         descriptor, name = tempfile.mkstemp(dir=folder, prefix="offload-disk-", suffix=".scratch")
     except OSError as error:
         raise OffloadError(f"Cannot write to {folder}: {error.strerror}. Name a writable folder.") from error
     try:
         os.close(descriptor)
         with File(name, "r+", fallbacks=fallbacks) as file:
+            if not named:
+                os.unlink(name)
             file.allocate(nbytes)
-            throughput(engine, file, noise(min(nbytes, _QUICK_BYTES)), seconds=float("inf"), write=True)
+            source = noise(min(nbytes, _QUICK_BYTES))
+            file.truncate(stream(engine, file, source, seconds=seconds, most_written=nbytes).nbytes)
             file.sync()
             file.evict()
             yield file
     finally:
-        os.unlink(name)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(name)
 
 
 def noise(nbytes: int) -> torch.Tensor:
-    """A pageable buffer of random bytes."""
+    """A pageable buffer of random bytes, which no drive can compress."""
     buffer = host_buffer(nbytes, lock=False).data
     words, generator = buffer.numpy().view(np.uint64), np.random.SFC64()
-    for start in range(0, len(words), 1 << 17):
-        part = words[start : start + (1 << 17)]
+    for part in np.array_split(words, max(1, nbytes >> 20)):
         part[:] = generator.random_raw(len(part))
     return buffer
 
@@ -118,14 +141,7 @@ def _sample(place: Path, engine: Engine, fallbacks: Fallbacks) -> contextlib.Abs
         return File(place, fallbacks=fallbacks)
     with contextlib.suppress(OSError, OffloadError), os.scandir(place) as entries:
         for entry in itertools.islice(entries, 1000):
-            # Weights only: other large files may be sparse, or on their way out.
+            # Weights only: other large files may be sparse, or half written.
             if entry.name.endswith(".safetensors") and entry.stat(follow_symlinks=False).st_size >= _QUICK_BYTES:
                 return File(entry.path, fallbacks=fallbacks)
     return scratch_file(place, 2 * _QUICK_BYTES, engine, fallbacks)
-
-
-class _Quiet(Fallbacks):
-    """Whoever goes on to use the drive meets the same slow paths, and warns of them once."""
-
-    def note(self, cause: str, message: str) -> None:
-        pass

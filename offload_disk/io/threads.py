@@ -7,15 +7,29 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from queue import SimpleQueue
+from typing import NamedTuple
 
-from offload_disk.io.batch import CANCELLED, ENDED_EARLY, Batch
+import torch
+
+from offload_disk.io.batch import CANCELLED, ENDED_EARLY, Batch, Held
 from offload_disk.io.engine import Engine
-from offload_disk.io.file import Descriptors
 from offload_disk.io.platform.descriptors import Descriptor
 from offload_disk.io.settings import Settings
 
-Move = Callable[[Descriptors, bool, bool, int, int, int], int]
-"""(descriptors, direct, write, address, length, offset) -> the bytes moved by one call."""
+
+class Call(NamedTuple):
+    """One blocking transfer."""
+
+    descriptor: Descriptor
+    write: bool
+    storage: torch.UntypedStorage
+    address: int
+    length: int
+    offset: int
+
+
+Move = Callable[[Call], int]
+"""Makes the call, and returns the bytes that it moved."""
 
 
 class ThreadsEngine(Engine):
@@ -26,15 +40,14 @@ class ThreadsEngine(Engine):
         return ThreadQueue(self.settings, move_on_host)
 
 
-def move_on_host(descriptors: Descriptors, direct: bool, write: bool, address: int, length: int, offset: int) -> int:
-    descriptor: Descriptor = descriptors.direct if direct and descriptors.direct else descriptors.buffered
-    return descriptor.move(write, address, length, offset)
+def move_on_host(call: Call) -> int:
+    return call.descriptor.move(call.write, call.address, call.length, call.offset)
 
 
 class ThreadRequest:
     """Hands out its pieces, one by one, to the workers that come for them."""
 
-    def __init__(self, batch: Batch, address: int, write: bool, cached: bool, keep: object, piece_bytes: int) -> None:
+    def __init__(self, batch: Batch, address: int, write: bool, cached: bool, held: Held, piece_bytes: int) -> None:
         self.write = write
         self.error: int | str = 0
         self.failed = 0
@@ -42,8 +55,7 @@ class ThreadRequest:
         self._batch = batch
         self._address = address
         self._cached = cached
-        self._keep = keep
-        self._descriptors = {file: file.descriptors() for file in batch.files}
+        self._held = held
         self._piece_bytes = piece_bytes
         self._pieces = _pieces_of(batch, piece_bytes)
         self._next = next(self._pieces, None)
@@ -98,14 +110,16 @@ class ThreadRequest:
     def _move_piece(self, move: Move, index: int, start: int) -> int:
         file, offset, at, length, needed, direct = self._batch.transfers[index]
         end = min(length, start + self._piece_bytes)
-        direct = direct and not self._cached
+        buffered, unbuffered = self._held.descriptors[file]
+        descriptor = unbuffered if unbuffered and direct and not self._cached else buffered
+        storage = self._held.storage
         while start < min(end, needed):
-            address = self._address + at + start
-            moved = move(self._descriptors[file], direct, self.write, address, end - start, offset + start)
+            moved = move(Call(descriptor, self.write, storage, self._address + at + start, end - start, offset + start))
             if not moved:
                 return ENDED_EARLY
             start += moved
-            direct = direct and start % file.alignment == 0
+            if start % file.alignment:
+                descriptor = buffered
         return 0
 
     def _fail(self, index: int, error: int | str) -> None:
@@ -117,7 +131,7 @@ class ThreadRequest:
         if not (self._running or self._next or self._done):
             self.finished = time.monotonic()
             self.started = self.started or self.finished
-            self._keep, self._descriptors = None, {}
+            del self._held
             self._done = True
             self._unfinished.release()
 
@@ -143,8 +157,8 @@ class ThreadQueue:
         for worker in self._workers:
             worker.start()
 
-    def submit(self, batch: Batch, address: int, write: bool, cached: bool, keep: object) -> ThreadRequest:
-        request = ThreadRequest(batch, address, write, cached, keep, self._piece_bytes)
+    def submit(self, batch: Batch, address: int, write: bool, cached: bool, held: Held) -> ThreadRequest:
+        request = ThreadRequest(batch, address, write, cached, held, self._piece_bytes)
         with self._lock:
             if self._stopping:
                 request.drop()

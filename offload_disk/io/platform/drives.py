@@ -48,6 +48,15 @@ def nearest_existing(path: str | os.PathLike[str]) -> Path:
     return next((folder for folder in (place, *place.parents) if os.path.exists(folder)), place)
 
 
+def lists_kernel_modules() -> bool:
+    """A kernel built without modules, as in many small virtual machines, does not."""
+    try:
+        with open("/proc/modules", "rb"):
+            return True
+    except OSError:
+        return False
+
+
 def _mount_of(place: Path) -> _Mount:
     try:
         mounts = [_Mount(*mount[:4]) for mount in psutil.disk_partitions(all=True)]

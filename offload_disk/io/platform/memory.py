@@ -1,5 +1,8 @@
 """How much RAM this process may use. In a container that is the cgroup's limit, which psutil does not see."""
 
+import contextlib
+import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -30,6 +33,20 @@ def total_memory() -> int:
 def available_memory() -> int:
     """The bytes that can still be taken without swapping. The page cache counts as available."""
     return max(0, min([psutil.virtual_memory().available, *(limit - used for limit, used in _limits())]))
+
+
+def peak_memory() -> int:
+    """The most RAM that this process has held, in bytes. Where the system keeps no mark, what it holds now."""
+    if sys.platform == "darwin":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # Not getrusage: on Linux its mark includes the process that this one was started from.
+    with contextlib.suppress(OSError):
+        if mark := re.search(rb"VmHWM:\s+(\d+) kB", Path("/proc/self/status").read_bytes()):
+            return int(mark[1]) * 1024
+    now = psutil.Process().memory_info()
+    return getattr(now, "peak_wset", now.rss)
 
 
 def _limits() -> Iterator[tuple[int, int]]:
