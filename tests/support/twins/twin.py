@@ -35,6 +35,8 @@ class Twin:
     """Loads what `save_pretrained` wrote to a folder."""
     finish: Callable[[Any], None] = lambda target: None
     """What a user does between loading and offloading."""
+    warm_ups: int = 1
+    """The uses after which the order of the next one can be known."""
 
 
 def run(use, target):
@@ -59,6 +61,12 @@ def models_in(target):
     if isinstance(target, diffusers.DiffusionPipeline | diffusers.ModularPipeline):
         return {name: part for name, part in target.components.items() if isinstance(part, torch.nn.Module)}
     return {"": target}
+
+
+def align_weights(target):
+    """What moving to a GPU does to weights that lie at any offset of a mapped file."""
+    for model in models_in(target).values():
+        model._apply(torch.clone)
 
 
 def assert_same_bits(actual, expected):

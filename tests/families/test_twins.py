@@ -1,0 +1,60 @@
+"""Every twin gives the bits of its plain self while all of its weights stream from disk."""
+
+import contextlib
+import itertools
+
+import pytest
+from tests.support.simulated_gpu import simulated_gpu
+
+import offload_disk
+from offload_disk.plan import Tier
+from tests.support.twins import PIPELINES, TWINS
+from tests.support.twins.twin import align_weights, assert_same_bits, models_in, run
+
+DEVICES = {"cpu": contextlib.nullcontext, "simulated": simulated_gpu}
+SETTINGS = list(itertools.product(["block_level", "leaf_level"], ["checkpoint", "memory"], DEVICES))
+
+
+def matrix():
+    """By default the twins take the settings in turn, and a pipeline also runs in the opposite of its setting."""
+    for index, twin in enumerate(TWINS):
+        turn = index % len(SETTINGS)
+        chosen = [SETTINGS[turn], SETTINGS[-1 - turn]] if twin in PIPELINES else [SETTINGS[turn]]
+        for setting in SETTINGS:
+            marks = () if setting in chosen else pytest.mark.exhaustive
+            yield pytest.param(twin, *setting, marks=marks, id="-".join([twin.name.replace(" ", "_"), *setting]))
+
+
+@pytest.mark.parametrize(("twin", "level", "source", "device"), list(matrix()))
+def test_an_offloaded_twin_gives_the_same_bits(twin, level, source, device, tmp_path):
+    if source == "checkpoint":
+        # Both come from the file: kernels choose their path by alignment, so loading can change the bits.
+        original, folder = twin.build(), str(tmp_path / "checkpoint")
+        original.save_pretrained(folder)
+        plain, target = (twin.load(original, folder) for _ in range(2))
+    else:
+        plain, target = twin.build(), twin.build()
+    twin.finish(plain)
+    twin.finish(target)
+    if device == "simulated":
+        align_weights(plain)
+    expected = run(twin.use, plain)
+
+    with DEVICES[device]():
+        offload = offload_disk.enable_group_offload(
+            target, "cpu", offload_type=level, offload_to_disk_path=tmp_path / "spill", persistence_threshold=0
+        )
+        with contextlib.closing(offload):
+            assert all(offload_disk.offload_of(model) is not None for model in models_in(target).values())
+            for _ in range(twin.warm_ups):
+                assert_same_bits(run(twin.use, target), expected)
+            warm = offload.stats()
+            assert_same_bits(run(twin.use, target), expected)
+            steady, plan = offload.stats(), offload.plan
+
+    assert {group.tier for group in plan.groups} <= {Tier.DISK, Tier.ROWS}
+    assert steady.bytes_read > 0
+    assert steady.stand_in_reads == warm.stand_in_reads
+    assert steady.bytes_written == warm.bytes_written
+    assert steady.peak_host_bytes <= plan.host_bytes
+    assert steady.peak_device_bytes <= plan.device_bytes
