@@ -43,7 +43,7 @@ def enable_group_offload(
     """Stream the weights of a pipeline or a module to `onload_device`, group by group.
 
     diffusers' arguments keep their meaning. Enabling again plans anew and returns the same handle. If this raises,
-    the model is as it was.
+    the model is as it was (after Ctrl-C, either that or offloaded).
 
     Args:
         target: A diffusers pipeline, classic or modular, or any `nn.Module`.

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._C import DisableTorchFunctionSubclass
+from torch.utils._pytree import tree_map_only
 
 from offload_disk.errors import OffloadError
 
@@ -57,6 +58,30 @@ class _Reference:
     strides: tuple[int, ...]
     offset: int
 
+    def load(self) -> torch.Tensor:
+        base = self.reload()
+        return base.as_strided(self.shape, self.strides, base.storage_offset() + self.offset)
+
+
+class _Deferred(torch.Tensor):
+    """A reference in the form of a tensor, which becomes the weight when it is first used."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+    reference: _Reference
+
+    @classmethod
+    def like(cls, tensor: torch.Tensor, reference: _Reference) -> "_Deferred":
+        self: _Deferred = torch.Tensor._make_wrapper_subclass(
+            cls, tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+        )
+        self.reference = reference
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(cls, lambda deferred: deferred.reference.load(), (args, kwargs or {}))
+        return op(*args, **kwargs)
+
 
 class SavingReferences(torch.autograd.graph.saved_tensors_hooks):
     """While active, views of the added weights are saved as references. Other tensors go to the hooks in force."""
@@ -67,26 +92,37 @@ class SavingReferences(torch.autograd.graph.saved_tensors_hooks):
         self._weights = weights
         outer = torch._C._autograd._top_saved_tensors_default_hooks(False)
         pack_other, unpack_other = outer or (_pack_plain, _unpack_plain)
+        # Gradient checkpointing pairs saved tensors with recomputed ones by counting, and a weight may be bound
+        # inside its region in one pass and outside in the other. So it must be shown the weights too.
+        counts = getattr(pack_other, "counts", getattr(pack_other, "__module__", "") == "torch.utils.checkpoint")
 
         def pack(tensor: torch.Tensor) -> Any:
             with DisableTorchFunctionSubclass():
                 if torch._C._has_storage(tensor) and (weight := weights.get(torch._C._storage_address(tensor))):
                     reload, dtype, offset, version = weight
                     if tensor.dtype == dtype and tensor._version == version:
-                        return _Reference(reload, tensor.shape, tensor.stride(), int(tensor.storage_offset()) - offset)
+                        start = int(tensor.storage_offset()) - offset
+                        reference = _Reference(reload, tensor.shape, tensor.stride(), start)
+                        if counts:
+                            pack_other(_Deferred.like(tensor, reference))
+                        return reference
             return pack_other(tensor)
 
         def unpack(saved: Any) -> torch.Tensor:
-            if not isinstance(saved, _Reference):
-                return unpack_other(saved)
-            base = saved.reload()
-            return base.as_strided(saved.shape, saved.strides, base.storage_offset() + saved.offset)
+            return saved.load() if isinstance(saved, _Reference) else unpack_other(saved)
 
+        pack.counts = counts  # type: ignore[attr-defined]
         super().__init__(pack, unpack)
 
     @staticmethod
     def needed() -> bool:
         return torch.is_grad_enabled() and torch._C._autograd._saved_tensors_hooks_is_enabled()
+
+    def end(self) -> None:
+        """Leave the context if it is in force, which after an interrupt it may not be."""
+        top = torch._C._autograd._top_saved_tensors_default_hooks(False)
+        if top is not None and top[0] is self.pack_hook:
+            self.__exit__()
 
     def add(self, base: torch.Tensor, reload: Reload) -> None:
         self._weights[torch._C._storage_address(base)] = reload, base.dtype, int(base.storage_offset()), base._version

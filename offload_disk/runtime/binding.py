@@ -78,18 +78,16 @@ class Binding:
                 bound.append((holder, key, stand_in, tensor, tensor._version, tensor.data_ptr()))
                 holder[key] = tensor
         if recording and SavingReferences.needed():
-            saving = SavingReferences()
+            saving = self._saving = SavingReferences()
             for cell in cells:
                 assert cell.bound is not None
                 saving.add(cell.bound, cell.keeper.reloader(self._site.key, cell))
             saving.__enter__()
-            self._saving = saving
 
     def unbind(self) -> None:
         """Put the stand-ins back and store what `forward` wrote. Safe to call again after an interrupt."""
         if self._saving is not None:
-            saving, self._saving = self._saving, None
-            saving.__exit__()
+            self._saving.end()
         for norm in self._site.norms:
             if norm.training:
                 torch.autograd.graph.increment_version(

@@ -126,6 +126,8 @@ class Component:
         return exchange.to_stand_ins(leaving) + plain
 
     def carry_out(self, prepared: exchange.Exchange) -> None:
+        if not self._method_hooks:
+            self.hook({})  # from here on the model is offloaded, and its next call finishes the plan if this fails
         exchange.carry_out(prepared)
         exchange.rewrap(self.found.wrappers, self.keeper.device)
         self._take_survey()

@@ -63,7 +63,7 @@ class Order:
 
     def _forget(self) -> None:
         cut = _MEMORY // 2
-        del self._history[:cut]
         kept = ((context, [at - cut for at in found if at > cut]) for context, found in self._after.items())
-        self._after = {context: deque(found, _CANDIDATES) for context, found in kept if found}
-        self._cursor = self._cursor - cut if self._cursor is not None and self._cursor >= cut else None
+        after = {context: deque(found, _CANDIDATES) for context, found in kept if found}
+        cursor = self._cursor - cut if self._cursor is not None and self._cursor >= cut else None
+        self._history, self._after, self._cursor = self._history[cut:], after, cursor

@@ -15,6 +15,7 @@ from offload_disk.io import trim_heap
 from offload_disk.plan import Footprint, Group, Limits, Plan, Tier, format_size, make_plan
 from offload_disk.runtime.binding import Site
 from offload_disk.runtime.component import Component
+from offload_disk.runtime.interrupts import uninterrupted
 from offload_disk.runtime.layout import DEVICE_ALIGNMENT, Layout, round_up
 from offload_disk.runtime.prefetcher import Backward
 from offload_disk.runtime.route import Load
@@ -53,8 +54,9 @@ class Settlement:
         self._give_up_memory(plan)
         persisted = {name: self._weights(plan, name, Tier.PERSISTED) for name in self._components}
         prepared = {name: component.prepare(persisted[name]) for name, component in self._components.items()}
-        for name, component in self._components.items():
-            component.carry_out(prepared.pop(name))
+        with uninterrupted():
+            for name, component in self._components.items():
+                component.carry_out(prepared.pop(name))
         self._follow(plan)
         trim_heap()
         return plan
@@ -167,7 +169,8 @@ class Settlement:
             resident = Tier.DEVICE if isinstance(self._route, StreamRoute) else Tier.HOST
             for first in [load for load in own.values() if load.tier is not resident and not load.outer][:1]:
                 first.first = True
-            sites = component.hook(own)
+            with uninterrupted():
+                sites = component.hook(own)
             component.mark_settled()
             loads |= {site.key: site.load for site in sites}
             runs.append((component, sites))
