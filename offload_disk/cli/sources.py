@@ -1,5 +1,6 @@
 """Turn what the user calls a model or a file into a path, downloading it if it is on the hub."""
 
+import glob
 import importlib
 import json
 import os
@@ -95,6 +96,11 @@ def component_class(checkpoint: Checkpoint, name: str) -> Any:
 def subfolder_of(folder: Path, name: str) -> Path:
     """The oldest pipelines keep their one model at the top."""
     return folder / name if (folder / name).is_dir() else folder
+
+
+def check_variant(folder: Path, variant: str | None) -> None:
+    if variant is not None and not any(any(folder.glob(f"{sub}*.{glob.escape(variant)}[.-]*")) for sub in ("", "*/")):
+        raise ArgumentError(f"--variant: {folder} has no files of the variant {variant!r}.")
 
 
 def bytes_by_dtype(folder: Path, variant: str | None, components: Iterable[str]) -> Counter[str]:

@@ -72,7 +72,7 @@ def _low_memory(loader: Callable[..., Any]) -> Any:
                 return loader(cls, *args, **kwargs)
             _loading = True
             try:
-                label = args[0] if args and isinstance(args[0], str) else cls.__name__
+                label = f"{args[0]} ({cls.__name__})" if args and isinstance(args[0], str) else cls.__name__
                 return _load(functools.partial(loader, cls, *args, **kwargs), label)
             finally:
                 _loading = False

@@ -1,0 +1,106 @@
+"""One rank's work: load the pipeline, offload it, and make its share of the outputs."""
+
+import time
+from collections.abc import Sequence
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from offload_disk.api import Offload, enable_group_offload, record_timeline
+from offload_disk.cli.failures import explained
+from offload_disk.cli.run import outputs, pipelines
+from offload_disk.cli.run.arguments import Call
+from offload_disk.cli.run.decoding import can_tile, is_out_of_memory, retry_in_tiles
+from offload_disk.cli.run.outputs import Frames, Job
+from offload_disk.cli.run.pipelines import Recipe
+from offload_disk.cli.run.ranks import Ranks
+from offload_disk.cli.run.summary import summarize
+from offload_disk.cli.sources import check_variant, denoisers
+from offload_disk.errors import ArgumentError, OffloadError
+from offload_disk.integrations.loading import low_memory_loading
+
+
+@dataclass(frozen=True)
+class Settings:
+    recipe: Recipe
+    call: Call
+    offload_options: dict[str, Any]  # for `enable_group_offload`
+    seed: int
+    grid: bool
+    fp8: bool
+    vae_tiling: bool
+    trace: Path | None
+
+
+def generate(settings: Settings, jobs: Sequence[Job], ranks: Ranks) -> str | None:
+    """The summary, or None for a rank that has no job."""
+    started = time.monotonic()
+    with ranks.first_on_each_machine():
+        if jobs:
+            pipe, offload = _set_up(settings, jobs[0])
+    if not jobs:
+        return None
+    loaded = time.monotonic()
+    trace = settings.trace
+    if trace is not None and ranks.count > 1:
+        trace = trace.with_stem(f"{trace.stem}-rank{ranks.rank}")
+    with closing(offload):
+        with nullcontext() if trace is None else record_timeline(offload, trace):
+            for job in jobs:
+                outputs.save(_call(pipe, settings, job), job, settings.call.fps, settings.grid)
+            finished = time.monotonic()
+        return summarize(offload, pipe.device, len(jobs), loaded - started, finished - loaded)
+
+
+def _set_up(settings: Settings, first_job: Job) -> tuple[Any, Offload]:
+    recipe = settings.recipe
+    folder = recipe.checkpoint.download(recipe.variant, without=list(recipe.denoiser_files))
+    check_variant(folder, recipe.variant)
+    if (empty_pipe := pipelines.without_weights(recipe, folder)) is not None:
+        _check_tiling(empty_pipe, settings)
+        pipelines.check_inputs(empty_pipe, _keywords(settings, first_job))
+
+    with low_memory_loading(settings.offload_options["offload_to_disk_path"]):
+        pipe = pipelines.load(recipe, folder)
+    _check_tiling(pipe, settings)
+    offload = enable_group_offload(pipe, **settings.offload_options)
+    if settings.fp8:
+        # After offloading, the cast goes from file to file.
+        for name in denoisers(recipe.checkpoint):
+            getattr(pipe, name).enable_layerwise_casting(torch.float8_e4m3fn)
+    if settings.vae_tiling:
+        pipe.vae.enable_tiling()
+    elif can_tile(getattr(pipe, "vae", None)):
+        retry_in_tiles(pipe.vae, offload.release)
+    return pipe, offload
+
+
+def _check_tiling(pipe: Any, settings: Settings) -> None:
+    if settings.vae_tiling and not can_tile(getattr(pipe, "vae", None)):
+        raise ArgumentError(f"--vae-tiling: this {type(pipe).__name__} has no VAE that decodes in tiles.")
+
+
+def _keywords(settings: Settings, job: Job) -> dict[str, Any]:
+    keywords = dict(settings.call.keywords)
+    if job.prompt is not None:
+        keywords["prompt"] = job.prompt
+    if settings.call.takes_generator:
+        # On the CPU, so that a seed gives the same noise for every device.
+        keywords["generator"] = torch.Generator().manual_seed(settings.seed)
+    return keywords
+
+
+def _call(pipe: Any, settings: Settings, job: Job) -> list[Frames]:
+    torch.manual_seed(settings.seed)  # for the noise that some pipelines draw without the generator
+    with explained(f"{type(pipe).__name__} failed"):
+        try:
+            results = pipe(**_keywords(settings, job))[0]
+        except (RuntimeError, MemoryError) as error:
+            if isinstance(error, OffloadError) or not is_out_of_memory(error):
+                raise
+            hint = "Lower --size, --frames or --count, or the memory budgets."
+            raise OffloadError(f"The generation ran out of memory. {hint}") from error
+    return [result if isinstance(result, list) else [result] for result in results]

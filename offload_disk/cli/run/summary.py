@@ -1,0 +1,29 @@
+"""What a run says at its end about speed and memory."""
+
+import torch
+
+from offload_disk.api import Offload, bottleneck
+from offload_disk.io import peak_memory
+from offload_disk.plan import format_size
+
+
+def summarize(offload: Offload, device: torch.device, generations: int, loading: float, generating: float) -> str:
+    """`loading` and `generating` are in seconds."""
+    stats = offload.stats()
+    each = f" ({generating / generations:.1f} s for each of {generations} prompts)" if generations > 1 else ""
+    memory = f"weights took at most {format_size(stats.peak_host_bytes)} of RAM"
+    if device.type != "cpu":
+        memory += f" and {format_size(stats.peak_device_bytes)} on {device}"
+    memory += f"; the process peaked at {format_size(peak_memory())} of RAM"
+    if device.type in ("cuda", "xpu"):
+        memory += f" and {format_size(torch.get_device_module(device).max_memory_reserved(device))} of VRAM"
+    rows = {
+        "Time": f"{loading:.1f} s loading, {generating:.1f} s generating{each}",
+        "Disk": (
+            f"{format_size(stats.bytes_read)} read with {stats.io_backend}, "
+            f"{format_size(int(stats.bytes_read / generating))}/s; {stats.stall_seconds:.1f} s waiting for weights"
+        ),
+        "Memory": memory,
+        "Bottleneck": bottleneck(offload, generating),
+    }
+    return "\n".join(f"{label:<12}{text}" for label, text in rows.items())
