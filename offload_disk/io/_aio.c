@@ -263,7 +263,9 @@ static void *work(void *argument) {
         pthread_mutex_lock(&mutex);
         while (!queue->first_waiting && !worker->in_flight && !queue->stopping) pthread_cond_wait(&queue->work, &mutex);
         Piece *piece = take_piece(worker);
+        bool needs_help = piece && queue->first_waiting && (!worker->free || piece->range.direct_fd < 0);
         pthread_mutex_unlock(&mutex);
+        if (needs_help) pthread_cond_signal(&queue->work);
         if (!piece && !worker->in_flight) break;
         /* A run of buffered pieces must not keep finished direct ones waiting, so look after each. */
         if (!piece) collect(worker, 1);
@@ -427,7 +429,8 @@ static PyObject *queue_submit(Queue *self, PyObject *args) {
     }
     finish_if_idle(request);
     pthread_mutex_unlock(&mutex);
-    if (request->count) pthread_cond_broadcast(&self->work);
+    /* One worker, which calls the next if it needs help: waking them all would take the caller's core. */
+    if (request->count) pthread_cond_signal(&self->work);
 
     *(self->last_owned ? &self->last_owned->next_owned : &self->first_owned) = request;
     self->last_owned = request;

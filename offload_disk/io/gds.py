@@ -154,7 +154,7 @@ class _Buffers:
 
 def _move_through_host(call: Call) -> int:
     at = call.address - call.storage.data_ptr()
-    memory = torch.empty(0, dtype=torch.uint8, device=call.storage.device).set_(call.storage, at, (call.length,))
+    memory = torch.empty(0, dtype=torch.uint8, device=call.storage.device).set_(call.storage, at, (call.length,), (1,))
     host = host_buffer(call.length, lock=False).data[: call.length]
     if call.write:
         host.copy_(memory)
