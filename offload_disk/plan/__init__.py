@@ -3,7 +3,7 @@
 from offload_disk.plan.placement import BudgetError, make_plan
 from offload_disk.plan.predict import predict_step
 from offload_disk.plan.records import Footprint, Group, Grouping, Limits, Member, Model, PlacedGroup, Tier
-from offload_disk.plan.result import Plan, bytes_by_place
+from offload_disk.plan.result import Plan, aligned, bytes_by_place
 from offload_disk.plan.sizes import format_size, parse_size
 from offload_disk.plan.tree import compiled_blocks, has_forward
 
@@ -18,6 +18,7 @@ __all__ = [
     "PlacedGroup",
     "Plan",
     "Tier",
+    "aligned",
     "bytes_by_place",
     "compiled_blocks",
     "format_size",

@@ -43,14 +43,16 @@ class Piece:
     def group(self) -> Group:
         model = self.component.model
         members = tuple(Member(node.path, tuple(node.own if self.outer else node.weights())) for node in self.nodes)
-        distinct = {model.ties.get(name, name): model.sizes[name] for member in members for name in member.weights}
+        sizes = {name: model.sizes[name] for member in members for name in member.weights}
+        distinct = {model.ties.get(name, name): nbytes for name, nbytes in sizes.items()}
+        tied = sum(nbytes for first, nbytes in distinct.items() if first not in sizes)
         name = self.nodes[0].path or "(root)"
         if self.outer:
             name += ":own"
         elif len(self.nodes) > 1:
             name += f"..{self.nodes[-1].path}"
         table = len(self.nodes) == 1 and self.nodes[0].is_table
-        return Group(model.name, name, members, sum(distinct.values()), self.outer, table)
+        return Group(model.name, name, members, sum(distinct.values()), self.outer, table, tied)
 
     @cached_property
     def footprint(self) -> Footprint:

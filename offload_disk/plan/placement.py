@@ -248,7 +248,7 @@ class _Planner:
             chunk_bytes=staging.chunk_bytes,
             device_bytes=device,
             host_bytes=host,
-            on_cpu=limits.on_cpu,
+            limits=limits,
             step_components=tuple(c.model.name for c in self.components if c.model.uses == self.most_uses),
         )
 

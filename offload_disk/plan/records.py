@@ -58,6 +58,7 @@ class Group:
     nbytes: int
     outer: bool = False  # a parent's own weights: other groups run while this one is bound
     table: bool = False  # only the weight of an embedding, whose rows can be looked up one by one
+    tied_bytes: int = 0  # of `nbytes`, those that are in another group too, under their first name
 
 
 class Footprint(NamedTuple):

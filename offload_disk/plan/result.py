@@ -1,9 +1,9 @@
 """The plan, and the table that it prints as."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from offload_disk.plan.records import PlacedGroup, Tier
+from offload_disk.plan.records import Limits, PlacedGroup, Tier
 from offload_disk.plan.sizes import format_size
 
 BAR_WIDTH = 24
@@ -23,8 +23,12 @@ class Plan:
     chunk_bytes: int
     device_bytes: int  # all that is held; 0 on the CPU
     host_bytes: int
-    on_cpu: bool
     step_components: tuple[str, ...]  # the most used: one call of each is a step
+    limits: Limits = field(compare=False)  # what it was made for
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.limits.on_cpu
 
     @property
     def bytes_per_step(self) -> int:
@@ -46,7 +50,7 @@ class Plan:
 
 
 def bytes_by_place(plan: Plan) -> dict[str, dict[str, int]]:
-    """For each component, its bytes on the "device", in "RAM", on "disk" and looked up by "rows"."""
+    """For each component, its bytes on the "device", in "RAM", on "disk" and looked up by "rows". Ties count once."""
     places = {
         Tier.PERSISTED: "RAM" if plan.on_cpu else "device",
         Tier.DEVICE: "device",
@@ -56,7 +60,8 @@ def bytes_by_place(plan: Plan) -> dict[str, dict[str, int]]:
     }
     totals: dict[str, dict[str, int]] = {}
     for placed in plan.groups:
-        totals.setdefault(placed.component, dict.fromkeys(_MARKS, 0))[places[placed.tier]] += placed.nbytes
+        sizes = totals.setdefault(placed.component, dict.fromkeys(_MARKS, 0))
+        sizes[places[placed.tier]] += placed.nbytes - placed.group.tied_bytes
     return totals
 
 
@@ -70,7 +75,7 @@ def _component_lines(plan: Plan) -> list[str]:
         count = sum(placed.component == component for placed in plan.groups)
         cells = [format_size(sizes[place]) if sizes[place] else "-" for place in places]
         rows.append([component or "model", _bar(sizes), str(count), format_size(sum(sizes.values())), *cells])
-    return _aligned(rows, left=2)
+    return aligned(rows, left=2)
 
 
 def _bar(sizes: dict[str, int]) -> str:
@@ -82,7 +87,7 @@ def _bar(sizes: dict[str, int]) -> str:
     return f"[{bar:{BAR_WIDTH}}]"
 
 
-def _aligned(rows: Sequence[Sequence[str]], left: int) -> list[str]:
+def aligned(rows: Sequence[Sequence[str]], left: int) -> list[str]:
     """Columns two spaces apart, the first `left` of them flush left."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
@@ -103,4 +108,4 @@ def _summary_lines(plan: Plan) -> list[str]:
     rows = [["slots", slots]]
     if plan.staging_bytes:
         rows.append(["staging", f"{plan.staging_bytes // plan.chunk_bytes} x {format_size(plan.chunk_bytes)}"])
-    return _aligned([*rows, ["held", held], ["per step", step]], left=2)
+    return aligned([*rows, ["held", held], ["per step", step]], left=2)

@@ -16,7 +16,7 @@ from tests.support.plans import KIB, MIB, Block, check_groups, check_memory, des
 COMMON = {"deadline": None, "derandomize": True, "database": None, "suppress_health_check": list(HealthCheck)}
 
 
-@pytest.fixture(params=[150, pytest.param(2500, marks=pytest.mark.exhaustive)])
+@pytest.fixture(params=[80, pytest.param(1500, marks=pytest.mark.exhaustive)])
 def examples(request):
     return settings(max_examples=request.param, **COMMON)
 

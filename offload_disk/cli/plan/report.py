@@ -1,0 +1,114 @@
+"""The answer of `plan`, for people and as JSON."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from offload_disk.cli.plan.forecast import Forecast
+from offload_disk.cli.plan.skeletons import Skeleton
+from offload_disk.plan import aligned, bytes_by_place, format_size
+
+
+@dataclass(frozen=True)
+class Report:
+    device: str
+    skeletons: dict[str, Skeleton]
+    now: Forecast
+    more: list[Forecast]
+
+    def as_json(self) -> dict[str, Any]:
+        plan = self.now.plan
+        places = bytes_by_place(plan)
+        return {
+            "device": self.device,
+            "disk_speed": self.now.speeds.disk,
+            "bus_speed": self.now.speeds.bus,
+            "compute_seconds": self.now.speeds.compute_seconds,
+            **_figures(self.now),
+            "slots": plan.slots,
+            "slot_bytes": plan.slot_bytes,
+            "staging_bytes": plan.staging_bytes,
+            "device_bytes": plan.device_bytes,
+            "host_bytes": plan.host_bytes,
+            "components": {
+                name: {
+                    "dtype": str(skeleton.dtype).removeprefix("torch."),
+                    "spill_bytes": skeleton.spill_bytes,
+                    **{f"{place.lower()}_bytes": nbytes for place, nbytes in places.get(name, {}).items()},
+                    "groups": [
+                        {"name": placed.name, "bytes": placed.nbytes, "tier": placed.tier.value}
+                        for placed in plan.groups
+                        if placed.component == name
+                    ],
+                }
+                for name, skeleton in self.skeletons.items()
+            },
+            "more_memory": [_figures(more) for more in self.more],
+        }
+
+    def __str__(self) -> str:
+        facts = [["budgets", self._budgets()], ["spills", self._spills()], ["speeds", self._speeds()]]
+        sections = [[str(self.now.plan)], aligned([*facts, ["step time", self._step()]], left=2)]
+        if self.more:
+            sections.append(aligned(self._more_rows(), left=1))
+        return "\n\n".join("\n".join(lines) for lines in sections)
+
+    def _budgets(self) -> str:
+        device, host = self.now.budgets.values()
+        ram = f"{format_size(host or 0)} of RAM"
+        if self.now.plan.on_cpu:
+            return f"{ram}, computing on the CPU"
+        if device is None:
+            return f"slots only on {self.device}, which is not in this machine; {ram}"
+        return f"{format_size(device)} on {self.device}, {ram}"
+
+    def _spills(self) -> str:
+        sizes = {name: skeleton.spill_bytes for name, skeleton in self.skeletons.items()}
+        parts = [f"{format_size(nbytes)} for {name}" for name, nbytes in sizes.items() if nbytes]
+        spills = [f"{', '.join(parts)}, converted once"] if parts else []
+        if unknown := [name for name, nbytes in sizes.items() if nbytes is None]:
+            spills.append(f"not known for {', '.join(unknown)}: no safetensors files")
+        return "; ".join(spills) or "nothing: the checkpoint is read in place"
+
+    def _speeds(self) -> str:
+        disk = f"disk {format_size(self.now.speeds.disk)}/s"
+        return disk if self.now.speeds.bus is None else f"{disk}, bus {format_size(self.now.speeds.bus)}/s"
+
+    def _step(self) -> str:
+        least = f"at least {_seconds(self.now.least_step_seconds)}"
+        if self.now.predicted_step_seconds is not None:
+            return f"{_seconds(self.now.predicted_step_seconds)} predicted; the transfers take {least}"
+        if not self.now.least_step_seconds:
+            return "that of the compute alone"
+        return f"{least}; --compute-seconds gives a prediction"
+
+    def _more_rows(self) -> list[list[str]]:
+        columns = {
+            "from disk": lambda more: format_size(more.plan.bytes_per_step),
+            "to the device": lambda more: format_size(more.plan.bus_bytes_per_step),
+            "least step": lambda more: _seconds(more.least_step_seconds),
+            "predicted": lambda more: _seconds(more.predicted_step_seconds),
+        }
+        if self.now.plan.on_cpu:
+            del columns["to the device"]
+        if self.now.speeds.compute_seconds is None:
+            del columns["predicted"]
+        rows = [[self._flag(more), *(cell(more) for cell in columns.values())] for more in self.more]
+        return [["with more memory", *columns], *rows]
+
+    def _flag(self, more: Forecast) -> str:
+        name, budget = next(item for item in more.budgets.items() if item[1] != self.now.budgets[item[0]])
+        return f"--{name.replace('_', '-')} {format_size(budget or 0).replace(' ', '')}"
+
+
+def _figures(forecast: Forecast) -> dict[str, Any]:
+    return {
+        **forecast.budgets,
+        "bytes_per_step": forecast.plan.bytes_per_step,
+        "bus_bytes_per_step": forecast.plan.bus_bytes_per_step,
+        "least_step_seconds": forecast.least_step_seconds,
+        "predicted_step_seconds": forecast.predicted_step_seconds,
+    }
+
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds * 1000:.3g} ms" if 0 < seconds < 0.1 else f"{seconds:.2f} s"

@@ -1,0 +1,113 @@
+"""A checkpoint's models on the meta device, with the dtypes that loading would give their weights."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from offload_disk.cli.failures import explained
+from offload_disk.cli.options import check_name, usual_dtype
+from offload_disk.cli.plan.headers import Files, Stored, bytes_by_dtype
+from offload_disk.cli.sources import component_class, denoisers, find_checkpoint, subfolder_of
+from offload_disk.errors import ArgumentError
+from offload_disk.store.header import DTYPE_CODES
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    module: torch.nn.Module
+    dtype: torch.dtype  # to compute in
+    files: list[str]
+    spill_bytes: int | None  # None: there is no safetensors file to compare with
+
+
+def build_skeletons(
+    files: Files, variant: str | None, dtypes: dict[str, torch.dtype], fp8: bool
+) -> dict[str, Skeleton]:
+    """By component. `dtypes` is by component too, with "default" for all others."""
+    if variant is not None and files.weight_files:
+        check_name(variant, files.variants(), "--variant: the checkpoint has no variant")
+    classes, denoising = _find_models(files.folder)
+    for component in dtypes.keys() - {"default"}:
+        check_name(component, classes, "--dtype: the pipeline has no model")
+    if fp8 and not denoising:
+        raise ArgumentError("--fp8 is for a transformer or a UNet, and this pipeline has neither.")
+
+    folders = {name: subfolder_of(files.folder, name) for name in classes}
+    names = {name: files.names(folders[name].relative_to(files.folder).as_posix(), variant) for name in classes}
+    stored = {name: files.stored(names[name]) for name in classes}
+    default = dtypes.get("default") or usual_dtype(bytes_by_dtype(w for part in stored.values() for w in part.values()))
+
+    skeletons = {}
+    for name, cls in classes.items():
+        dtype = dtypes.get(name, default)
+        with explained(f"Cannot build {name} from its config in {folders[name]}"):
+            module = _build(cls, folders[name])
+        _cast(module, dtype)
+        spill = _converted_bytes(module, stored[name]) if stored[name] else None
+        if fp8 and name in denoising:
+            module.enable_layerwise_casting(torch.float8_e4m3fn)
+            if spill is not None:
+                spill += sum(weight.nbytes for _, weight in _weights(module) if weight.dtype == torch.float8_e4m3fn)
+        skeletons[name] = Skeleton(module, dtype, names[name], spill)
+    return skeletons
+
+
+def _find_models(folder: Path) -> tuple[dict[str, Any], list[str]]:
+    """The class of each component that is a model, and which of them denoise. A lone model is named "model"."""
+    if (folder / "model_index.json").is_file():
+        checkpoint = find_checkpoint(str(folder), None, None)
+        classes = {name: component_class(checkpoint, name) for name in checkpoint.components}
+        return {name: cls for name, cls in classes.items() if issubclass(cls, torch.nn.Module)}, denoisers(checkpoint)
+    if not (folder / "config.json").is_file():
+        raise ArgumentError(
+            f"{folder} has no model_index.json and no config.json. Name a pipeline or one of its models."
+        )
+
+    with explained(f"Cannot tell which model {folder / 'config.json'} describes"):
+        config = json.loads((folder / "config.json").read_bytes())
+        if "_class_name" in config:
+            import diffusers
+
+            return {"model": getattr(diffusers, config["_class_name"])}, ["model"]
+        import transformers
+
+        return {"model": getattr(transformers, config["architectures"][0])}, []
+
+
+def _build(cls: Any, folder: Path) -> Any:
+    if not hasattr(cls, "load_config"):
+        with torch.device("meta"):
+            return cls(cls.config_class.from_pretrained(folder))
+    from accelerate import init_empty_weights
+
+    # As diffusers does it: some of its constructors compute with the buffers that they make.
+    with init_empty_weights():
+        return cls.from_config(cls.load_config(folder)).to("meta")
+
+
+def _weights(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """The floating-point weights, a tied one once."""
+    seen = set()
+    for name, weight in module.state_dict(keep_vars=True).items():
+        if weight.is_floating_point() and id(weight) not in seen:
+            seen.add(id(weight))
+            yield name, weight
+
+
+def _cast(module: torch.nn.Module, dtype: torch.dtype) -> None:
+    """Both libraries keep some layers in fp32. transformers has one list for fp16 alone, and one for bf16 too."""
+    kept = set(getattr(module, "_keep_in_fp32_modules_strict", None) or ())
+    if hasattr(module, "load_config") or dtype == torch.float16:
+        kept.update(getattr(module, "_keep_in_fp32_modules", None) or ())
+    for name, weight in _weights(module):
+        weight.data = weight.data.to(dtype if kept.isdisjoint(name.split(".")) else torch.float32)
+
+
+def _converted_bytes(module: torch.nn.Module, stored: dict[str, Stored]) -> int:
+    # Loaders rename weights of older checkpoints. Such a weight is taken to be stored like most of the others.
+    usual = Stored(*bytes_by_dtype(stored.values()).most_common(1)[0])
+    return sum(w.nbytes for name, w in _weights(module) if stored.get(name, usual).dtype != DTYPE_CODES[w.dtype])

@@ -1,0 +1,47 @@
+"""The figures in docs/budgets.md are the planner's. After a change, paste in the lines that a failure shows."""
+
+import re
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from offload_disk.api import dry_plan
+from offload_disk.cli import app
+from offload_disk.cli.options import parse_dtypes
+from offload_disk.cli.plan.forecast import Forecast, Speeds
+from offload_disk.cli.plan.headers import find_files
+from offload_disk.cli.plan.skeletons import build_skeletons
+from offload_disk.plan import format_size
+from tests.support.architectures import FLUX_DEV, WAN_14B, write_configs
+
+PAGE = (Path(__file__).parents[2] / "docs" / "budgets.md").read_text()
+SPEEDS = Speeds(disk=3e9, bus=12e9, compute_seconds=None)
+
+
+@pytest.mark.parametrize(
+    ("heading", "pipeline"), [("FLUX.1-dev", FLUX_DEV), ("Wan 2.1 14B", WAN_14B)], ids=["flux", "wan"]
+)
+def test_the_recipes_are_what_the_planner_gives(heading, pipeline, tmp_path):
+    section = PAGE.split(f"### {heading}\n")[1].split("\n#")[0]
+    files = find_files(str(write_configs(pipeline, tmp_path)), None)
+    dtypes = parse_dtypes(re.findall(r"--dtype (\S+)", section))
+    skeletons = {fp8: build_skeletons(files, None, dtypes, fp8 == "yes") for fp8 in ("no", "yes")}
+
+    rows = [line.strip("| ").split(" | ") for line in section.splitlines() if re.match(r"\| \d+ GB \|", line)]
+    assert {row[0] for row in rows} == {"4 GB", "8 GB", "12 GB"}
+    expected = []
+    for card, device, host, fp8, *_ in rows:
+        modules = {name: skeleton.module for name, skeleton in skeletons[fp8].items()}
+        plan = dry_plan(modules, "cuda", max_device_memory=device, max_host_memory=host)
+        traffic = format_size(plan.bytes_per_step), format_size(plan.bus_bytes_per_step)
+        expected.append([card, device, host, fp8, *traffic, f"{Forecast(plan, SPEEDS).least_step_seconds:.1f} s"])
+    assert rows == expected, "\n".join(f"| {' | '.join(row)} |" for row in expected)
+
+
+def test_the_example_is_what_the_command_prints(tmp_path):
+    flags, shown = re.search(r"\$ offload-disk plan \S+ (.*?[^\\])\n(.*?)```", PAGE, re.DOTALL).groups()
+    arguments = ["plan", str(write_configs(FLUX_DEV, tmp_path)), *flags.replace("\\", "").split()]
+    printed = CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+    # The configs come without weights, so the page leaves out what would spill.
+    assert re.sub(r"spills .*", "", printed) == re.sub(r"spills .*", "", shown), printed

@@ -1,0 +1,52 @@
+"""The configs of two published pipelines at their real sizes, with no weights."""
+
+import json
+
+import diffusers
+import transformers
+
+_T5_XXL = {"d_model": 4096, "d_ff": 10240, "num_layers": 24, "num_heads": 64, "feed_forward_proj": "gated-gelu"}
+
+FLUX_DEV = {
+    "_class_name": "FluxPipeline",
+    "text_encoder": (
+        "CLIPTextModel",
+        {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12, "projection_dim": 768},
+    ),
+    "text_encoder_2": ("T5EncoderModel", _T5_XXL),
+    "transformer": ("FluxTransformer2DModel", {"guidance_embeds": True}),
+    "vae": (
+        "AutoencoderKL",
+        {
+            "block_out_channels": [128, 256, 512, 512],
+            "down_block_types": ["DownEncoderBlock2D"] * 4,
+            "up_block_types": ["UpDecoderBlock2D"] * 4,
+            "layers_per_block": 2,
+            "latent_channels": 16,
+            "use_quant_conv": False,
+            "use_post_quant_conv": False,
+        },
+    ),
+}
+
+WAN_14B = {
+    "_class_name": "WanPipeline",
+    "text_encoder": ("UMT5EncoderModel", {**_T5_XXL, "vocab_size": 256384}),
+    "transformer": ("WanTransformer3DModel", {}),
+    "vae": ("AutoencoderKLWan", {}),
+}
+
+
+def write_configs(pipeline, folder):
+    index = {"_class_name": pipeline["_class_name"]}
+    for name in pipeline.keys() - index.keys():
+        class_name, config = pipeline[name]
+        (folder / name).mkdir(parents=True)
+        if hasattr(diffusers, class_name):
+            index[name] = ["diffusers", class_name]
+            (folder / name / "config.json").write_text(json.dumps({"_class_name": class_name, **config}))
+        else:
+            index[name] = ["transformers", class_name]
+            getattr(transformers, class_name).config_class(**config).save_pretrained(folder / name)
+    (folder / "model_index.json").write_text(json.dumps(index, sort_keys=True))
+    return folder
