@@ -63,8 +63,12 @@ class Calls:
     def leave(self, depth: int, error: BaseException | None) -> None:
         """End the frames above `depth`."""
         start = time.perf_counter()
-        while len(self.frames) > depth:
-            self._end(self.frames[-1])
+        try:
+            while len(self.frames) > depth:
+                self._end(self.frames[-1])
+        except BaseException as failure:  # a frame that stayed would make the model look busy for ever
+            self.leave(depth, failure)
+            raise
         if not depth:
             self._end_call(error)
         self._schedule.counters.hook_seconds += time.perf_counter() - start
@@ -77,6 +81,11 @@ class Calls:
 
     def _enter_component(self, hook: ForwardHook, component: Component, args: Any, kwargs: Any) -> Any:
         schedule = self._schedule
+        if schedule.lost_in_fork:
+            raise OffloadError(
+                f"{component.settings.name} was offloaded for {schedule.settings.device} before a fork, and only the "
+                "parent can use that device. Start processes with 'spawn', and offload in each."
+            )
         component.keeper.require_open(component.settings.name)
         if not in_backward():
             start = time.perf_counter()
@@ -91,6 +100,7 @@ class Calls:
 
     def _begin_call(self, hook: ForwardHook, component: Component, inputs: Any) -> None:
         schedule, budget = self._schedule, self._schedule.device_budget
+        schedule.prefetcher.recover()
         if budget is None:
             schedule.catch_up(component)
             return
@@ -115,13 +125,13 @@ class Calls:
 
     def _end_call(self, error: BaseException | None) -> None:
         schedule, out_of_memory = self._schedule, isinstance(error, torch.OutOfMemoryError)
+        if schedule.closed:
+            return
         if schedule.device_budget:
             schedule.device_budget.end(failed=out_of_memory)
         held = schedule.counters.device.now
-        # These can strike anywhere, in our own bookkeeping too, so start again from new slots.
         if out_of_memory or isinstance(error, OffloadError | KeyboardInterrupt | SystemExit):
-            schedule.prefetcher.stop()
-            schedule.route.drop_slots()
+            schedule.prefetcher.reset()  # no read goes on, and no slot is kept, for a call that may never come
         if out_of_memory and not isinstance(error, DeviceMemoryError):
             raise DeviceMemoryError(
                 f"{schedule.settings.device} ran out of memory while it held {format_size(held)} of weights. "

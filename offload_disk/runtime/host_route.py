@@ -1,9 +1,11 @@
 """The route for the CPU and for devices without streams: the engine reads into a slot, and that is all.
 
 A large model that is wholly in the page cache is mapped instead, group by group, which moves no bytes at all.
+A mapped group takes its range of the ring like any other, so that no more is mapped than the plan has slots for.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -21,19 +23,31 @@ MAP_FROM_BYTES = 256 << 20
 """Below this much streamed, copying out of the page cache costs too little to be worth a mapping."""
 
 
+class _Mapped(NamedTuple):
+    mappings: list[GuardedMapping]  # one for each file run
+    views: Views
+
+
 @dataclass(eq=False)
 class HostFill(Fill):
     buffer: torch.Tensor | None = None
     ticket: Ticket | None = None
-    mappings: list[GuardedMapping] = field(default_factory=list)
+    mapped: _Mapped | None = None
+
+    def cancel(self) -> None:
+        if self.ticket is not None:
+            self.ticket.cancel()
 
 
 class HostRoute(Route[HostFill]):
+    resident_tier = Tier.HOST
+
     def __init__(self, engine: Engine, counters: Counters, fallbacks: Fallbacks) -> None:
         super().__init__(engine, counters, fallbacks)
         self._arena: torch.Tensor | None = None
         self._batches: dict[Load, Batch] = {}
-        self._mapped: dict[Load, tuple[list[GuardedMapping], Views]] = {}
+        self._in_arena: set[HostFill] = set()
+        self._idle_mappings: dict[Load, _Mapped] = {}  # with no page mapped, and held by nobody
         self._streamed_bytes = 0
         self._cached_in_a_row = 0
 
@@ -49,11 +63,11 @@ class HostRoute(Route[HostFill]):
         super().forget(loads)
         for load in loads:
             self._batches.pop(load, None)
-            self._mapped.pop(load, None)
+            self._idle_mappings.pop(load, None)
 
     def drop_slots(self) -> None:
+        self._drop_arena()
         super().drop_slots()
-        self._arena = None
 
     def start(self, load: Load, needed: bool) -> HostFill | None:
         fill, layout = HostFill(load), load.layout
@@ -61,20 +75,23 @@ class HostRoute(Route[HostFill]):
             return fill
         if load.tier is Tier.HOST:
             return self._read(fill, self._allocate(layout.image_bytes, self.lock_residents))
+        self.ring.collect()
+        fill.at = self.take(load, layout.image_bytes, needed)
+        if fill.at is None and not needed:
+            return None
         # Mapped pages come on top of the arena, so they are used only when the arena can go.
         mappable = self._arena is None or self._cached_in_a_row >= self._streamed_bytes
-        if mappable and self._streamed_bytes >= MAP_FROM_BYTES and layout.cached() and self._map(fill):
-            return fill
-        self.ring.collect()
-        fill.at = self.ring.take(layout.image_bytes, outer=load.outer, restart=load.first, anywhere=needed)
-        if fill.at is not None:
-            if self._arena is None:
-                self._arena = self._allocate(self.ring.nbytes, lock=True)
-            return self._read(fill, self._arena)
-        if not needed:
-            return None
-        self.note_overflow(load)
-        return self._read(fill, self._allocate(layout.image_bytes, lock=False))
+        if mappable and self._streamed_bytes >= MAP_FROM_BYTES and layout.cached():
+            fill.mapped = self._idle_mappings.pop(load, None) or _map(layout)
+            if fill.mapped is not None:
+                return fill
+        if fill.at is None:
+            self.note_overflow(load)
+            return self._read(fill, self._allocate(layout.image_bytes, lock=False))
+        if self._arena is None:
+            self._arena = self._allocate(self.ring.nbytes, lock=True)
+        self._in_arena.add(fill)
+        return self._read(fill, self._arena)
 
     def wait(self, fill: HostFill) -> Views:
         load = fill.load
@@ -87,10 +104,10 @@ class HostRoute(Route[HostFill]):
         for source in load.layout.files:
             source.check()
         self.counters.bytes_read += load.layout.image_bytes
-        if fill.mappings:
-            for mapping in fill.mappings:
+        if fill.mapped is not None:
+            for mapping in fill.mapped.mappings:
                 mapping.populate()
-            fill.views = self._mapped[load][1]
+            fill.views = fill.mapped.views
         elif fill.at in load.views_at:
             fill.views = load.views_at[fill.at]
         else:
@@ -102,52 +119,54 @@ class HostRoute(Route[HostFill]):
         return fill.views
 
     def leave(self, fill: HostFill) -> None:
+        if fill.mapped is None:
+            return
         # A mapping shows the file as it is now, so it must have stayed the same all through the use.
-        for mapping, run in zip(fill.mappings, fill.load.layout.file_runs, strict=False):
+        for mapping, run in zip(fill.mapped.mappings, fill.load.layout.file_runs, strict=True):
             assert not isinstance(run.source, Memory)
             run.source.check()
             if mapping.faulted:
-                self._mapped.pop(fill.load, None)
                 raise OffloadError(f"{run.source.path} could not be read while it was in use. Check the drive.")
 
     def retire(self, fill: HostFill) -> None:
-        if fill.ticket is not None:
-            fill.ticket.cancel()
-        self.give_back(fill)
-        if fill.mappings and fill.views is not None:
-            if fill.views.held():
-                self._mapped.pop(fill.load, None)
-            else:
-                for mapping in fill.mappings:
+        fill.cancel()
+        self._in_arena.discard(fill)
+        if fill.mapped is not None:
+            if not fill.mapped.views.held():
+                for mapping in fill.mapped.mappings:
                     mapping.drop()
-            if self._arena is not None and self.ring.empty:
-                self.drop_slots()
+                self._idle_mappings[fill.load] = fill.mapped
+            if self._arena is not None and not self._in_arena:
+                self._drop_arena()
+        self.give_back(fill)
+
+    def _drop_arena(self) -> None:
+        self.forget_views()
+        self._arena, self._in_arena = None, set()
 
     def _allocate(self, nbytes: int, lock: bool) -> torch.Tensor:
-        with torch.inference_mode(False):
-            return self.counters.host.track(host_buffer(nbytes, lock=lock, fallbacks=self.fallbacks).data)
+        return self.counters.host.track(host_buffer(nbytes, lock=lock, fallbacks=self.fallbacks).data)
 
     def _read(self, fill: HostFill, buffer: torch.Tensor) -> HostFill:
         load = fill.load
         if load not in self._batches:
             self._batches[load] = self.engine.prepare(load.layout.segments())
         cached = load.layout.cached()
-        self._cached_in_a_row = self._cached_in_a_row + load.layout.image_bytes if cached else 0
+        if load.tier is Tier.DISK:
+            self._cached_in_a_row = self._cached_in_a_row + load.layout.image_bytes if cached else 0
         fill.buffer = buffer
         fill.ticket = self.engine.submit(self._batches[load], buffer, fill.at or 0, cached=cached)
         return fill
 
-    def _map(self, fill: HostFill) -> bool:
-        load = fill.load
-        if load not in self._mapped:
-            segments = load.layout.segments()
-            with torch.inference_mode(False):
-                mappings = [m for s in segments if (m := map_guarded(s.file, s.offset, s.needed)) is not None]
-            if len(mappings) < len(segments):
-                return False
-            self._mapped[load] = mappings, _views(load.layout, [(mapping.data, 0) for mapping in mappings])
-        fill.mappings = self._mapped[load][0]
-        return True
+
+def _map(layout: Layout) -> _Mapped | None:
+    """None where a mapping cannot be guarded against the file's truncation."""
+    mappings = []
+    for segment in layout.segments():
+        if (mapping := map_guarded(segment.file, segment.offset, segment.needed)) is None:
+            return None
+        mappings.append(mapping)
+    return _Mapped(mappings, _views(layout, [(mapping.data, 0) for mapping in mappings]))
 
 
 def _views(layout: Layout, places: list[tuple[torch.Tensor, int]]) -> Views:

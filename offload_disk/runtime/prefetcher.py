@@ -1,4 +1,8 @@
-"""Keeps the predicted next groups on their way, as far ahead as the route has room."""
+"""Keeps the predicted next groups on their way, as far ahead as the route has room.
+
+An error, or the exception of a signal handler, can strike between any two steps of this bookkeeping. Nothing tries to
+undo half a change: the books count as torn until a change has ended, and torn books are thrown away with the slots.
+"""
 
 import time
 from collections import deque
@@ -36,50 +40,72 @@ class Prefetcher:
         self._fills: dict[Load, Fill] = {}
         self._window: deque[_Expected] = deque()
         self._in_backward: Fill | None = None  # backward does not say when it is done with a group
+        self._uses = 0  # acquired, and not yet released
+        self._torn = False
 
     def acquire(self, key: Hashable, load: Load) -> tuple[Fill, Views]:
         """Wait for a load. The caller must `release` the fill."""
         backward = in_backward()
-        if self._in_backward is not None:
-            if backward and self._in_backward.load is load:
-                self._in_backward.users += 1
-                return self._in_backward, self.route.wait(self._in_backward)
+        if self._in_backward is not None and not (backward and self._in_backward.load is load):
             self.end_backward_use()
-        fill = self._claim(Backward(key) if backward else key, load)
-        try:
+        self._begin_change()
+        if (fill := self._in_backward) is not None:
+            self._hold(fill)
+        else:
+            fill = self._claim(Backward(key) if backward else key, load)
             self._top_up()
-            views = self._wait(fill)
-        except BaseException:
-            self.clear_window()
-            self._let_go(fill)
-            raise
-        if backward:
-            fill.users += 1
-            self._in_backward = fill
+            if backward:
+                self._hold(fill)
+                self._in_backward = fill
+                self._uses += 1
+        views = self._wait(fill)
+        self._uses += 1
+        self._torn = False
         return fill, views
 
     def release(self, fill: Fill) -> None:
-        try:
-            self.route.leave(fill)
-        finally:
+        self._begin_change()
+        self.route.leave(fill)
+        if self._fills.get(fill.load) is fill:  # else it was in use through a reset
+            self._uses -= 1
             self._let_go(fill)
-        self._top_up()
+            self._top_up()
+        self._torn = False
 
     def end_backward_use(self) -> None:
         fill, self._in_backward = self._in_backward, None
         if fill is not None:
             self.release(fill)
 
-    def clear_window(self) -> None:
-        while self._window:
-            self._let_go(self._window.pop().fill)
+    def recover(self) -> None:
+        """Call it when nothing is bound. Ends the uses that an exception kept from being released."""
+        if self._uses:
+            self.reset()
 
     def stop(self) -> None:
-        """End every fill. Nothing may be bound."""
-        self._window.clear()
-        self._in_backward = None
-        while self._fills:
-            self.route.retire(self._fills.popitem()[1])
+        """End every fill, and keep the slots."""
+        self.recover()
+        self._begin_change()
+        self._clear_window()
+        self._torn = False
+
+    def reset(self) -> None:
+        """Start again from new slots. Weights that are bound stay valid, since they keep the old ones alive."""
+        self._torn = True
+        for fill in self._fills.values():
+            fill.cancel()
+        self.route.drop_slots()
+        self._window, self._fills, self._in_backward, self._uses = deque(), {}, None, 0
+        self._torn = False
+
+    def _begin_change(self) -> None:
+        if self._torn:
+            self.reset()
+        self._torn = True
+
+    def _clear_window(self) -> None:
+        while self._window:
+            self._let_go(self._window.pop().fill)
 
     def _claim(self, key: Hashable, load: Load) -> Fill:
         as_predicted = self.order.see(key)
@@ -90,7 +116,7 @@ class Prefetcher:
             counters.prefetch_misses += fill is None
             counters.stand_in_reads += fill is None and not load.planned
         if fill is None:
-            self.clear_window()
+            self._clear_window()
             fill = self.route.start(load, needed=True)
             assert fill is not None
         self._hold(fill)
@@ -146,11 +172,13 @@ class Prefetcher:
         return views
 
     def _hold(self, fill: Fill) -> None:
+        if self._fills.get(fill.load) is not fill:  # a resident may still count users from before a reset
+            self._fills[fill.load], fill.users = fill, 0
         fill.users += 1
-        self._fills[fill.load] = fill
 
     def _let_go(self, fill: Fill | None) -> None:
         if fill is not None:
             fill.users -= 1
-            if not fill.users and self._fills.pop(fill.load, None):
+            if not fill.users:
                 self.route.retire(fill)
+                del self._fills[fill.load]

@@ -1,8 +1,9 @@
 """A route brings a group's bytes from where they rest to where they are used."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 from offload_disk.errors import Fallbacks
 from offload_disk.io import Engine
@@ -24,6 +25,7 @@ class Load:
     layout: Layout
     tier: Tier
     outer: bool = False
+    outer_at: int = 0  # its place in the outer area
     first: bool = False  # the first streamed group of its component
     planned: bool = True  # False for a stand-in's read, which may take memory outside the plan without a warning
     views_at: dict[int, Views] = field(default_factory=dict)
@@ -38,12 +40,17 @@ class Fill:
     at: int | None = None  # its range of the ring
     views: Views | None = None
 
+    def cancel(self) -> None:
+        """Drop what has not started. Safe in any state, and again."""
+
 
 F = TypeVar("F", bound=Fill)
 
 
 class Route(ABC, Generic[F]):
     """Called only under the runtime's lock. Fills are served in the order in which they were started."""
+
+    resident_tier: ClassVar[Tier] = Tier.DEVICE  # whose loads take no slot
 
     def __init__(self, engine: Engine, counters: Counters, fallbacks: Fallbacks) -> None:
         self.engine = engine
@@ -87,6 +94,17 @@ class Route(ABC, Generic[F]):
             self.drop_slots()
             self.ring = Ring(plan.slots, plan.slot_bytes, plan.outer_bytes)
 
+    def stack_outer(self, loads: Mapping[str, Load]) -> None:
+        """Place each outer load of one model, given by module path, after those of its ancestors.
+
+        The area is only as large as the deepest nest, so the first gap that a prefetch finds would fragment it.
+        """
+        streamed = {path: load for path, load in loads.items() if load.outer and load.tier is not self.resident_tier}
+        for path, load in streamed.items():
+            steps = path.split(".") if path else []
+            ancestors = (streamed.get(".".join(steps[:depth])) for depth in range(len(steps)))
+            load.outer_at = sum(self.footprint(ancestor.layout).slot for ancestor in ancestors if ancestor)
+
     def forget(self, loads: set[Load]) -> None:
         """Free all that is kept for these loads."""
         for load in loads:
@@ -94,14 +112,22 @@ class Route(ABC, Generic[F]):
             load.views_at.clear()
 
     def drop_slots(self) -> None:
-        """Free the arena, with no fill under way. A range that someone holds keeps it alive until they let go."""
+        """Free the arena, in whatever state. A range that someone holds keeps it alive until they let go."""
         self.ring = Ring(*self.ring.shape)
+        self.forget_views()
+
+    def forget_views(self) -> None:
         for load in self.loads:
             load.views_at.clear()
 
     def release(self) -> None:
+        """Free the arena and the residents, with no fill under way."""
         self.drop_slots()
         self.forget(self.loads)
+
+    def take(self, load: Load, length: int, needed: bool) -> int | None:
+        """A range of the ring for the load, or None if there is no room yet."""
+        return self.ring.take(length, outer=load.outer, outer_at=load.outer_at, restart=load.first, anywhere=needed)
 
     def give_back(self, fill: Fill) -> None:
         if fill.at is None:

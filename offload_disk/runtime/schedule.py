@@ -4,6 +4,7 @@ A call into any of them holds the schedule's lock from its outermost hook on, so
 turns. Changes to a model are noticed, and planned for, only between calls.
 """
 
+import gc
 import os
 import threading
 import weakref
@@ -24,6 +25,7 @@ from offload_disk.runtime.calls import Calls
 from offload_disk.runtime.component import Component
 from offload_disk.runtime.device import StreamDevice
 from offload_disk.runtime.host_route import HostRoute
+from offload_disk.runtime.interrupts import uninterrupted
 from offload_disk.runtime.layout import Layout
 from offload_disk.runtime.order import Order
 from offload_disk.runtime.prefetcher import Prefetcher
@@ -35,6 +37,9 @@ from offload_disk.runtime.stats import Counters, Stats
 from offload_disk.runtime.stream_route import StreamRoute
 from offload_disk.runtime.value import CPU, plain_mode
 from offload_disk.store import Extent, Memory, Store
+
+_COLLECT_FROM_COMPONENTS = 16
+_COLLECT_FROM_BYTES = 64 << 20
 
 _schedules: weakref.WeakSet["Schedule"] = weakref.WeakSet()
 
@@ -51,6 +56,7 @@ class Schedule:
         self.device_budget: DeviceBudget | None = None
         self.has_run = False  # since the last release
         self.closed = False
+        self.lost_in_fork = False
         self._components: weakref.WeakKeyDictionary[Component, None] = weakref.WeakKeyDictionary()
         self._stores: dict[Store, weakref.finalize[Any, Any]] = {}
         self._planned = 0  # the number of components in the plan, or -1 if it is out of date
@@ -74,15 +80,19 @@ class Schedule:
     # Changing the plan
 
     def configure(self, settings: Settings, joining: Mapping[Component, ComponentSettings]) -> None:
-        """Plan anew with these settings and components. If that fails, everything is as it was."""
+        """Plan anew with these settings and components. If that fails before a model is changed, all is as it was."""
         with self.lock:
             self._require_idle("enable offloading")
+            if newcomers := [component for component in joining if Component.of(component.module) is not component]:
+                _collect_dropped_models()
             before = {component: (component.keeper.schedule, component.settings) for component in joining}
             members, old = self.components, (self.settings, self.host_budget, self.device_budget)
             try:
                 self._apply(settings, joining)
                 self.settle()
             except BaseException:
+                if any(Component.of(component.module) is component for component in newcomers):
+                    raise  # they need this schedule now, and their next call finishes the plan
                 for component, (schedule, component_settings) in before.items():
                     if component not in members:
                         self._forget(component)
@@ -114,6 +124,8 @@ class Schedule:
 
     def follow(self, plan: Plan, loads: dict[Hashable, Load], seed: Mapping[Hashable, Hashable]) -> None:
         """Called by the settlement with each site's load, and what is expected after each site."""
+        for component in self.components:
+            self.route.stack_outer(_by_path(loads, component))
         live = {cell.value.extent for component in self.components for cell in component.cells()}
         reads = {key: load for key, load in self.prefetcher.loads.items() if not load.planned}
         loads |= {key: load for key, load in reads.items() if load.layout.extents[0] in live}
@@ -126,7 +138,9 @@ class Schedule:
     def release(self) -> None:
         with self.lock:
             self._require_idle("release it")
-            self.prefetcher.stop()
+            if self.closed:
+                return
+            self.prefetcher.reset()
             self.route.release()
             self.has_run = False
             if isinstance(self.route, StreamRoute):
@@ -136,10 +150,12 @@ class Schedule:
         with self.lock:
             self.release() if len(components) == len(self._components) else self._require_idle("close it")
             restored = [component.prepare_restore() if restore else None for component in components]
-            for component in components:
-                component.close(restored.pop(0))
-                self._forget(component)
-            if not self.close_if_empty():
+            with uninterrupted():
+                for component in components:
+                    component.close(restored.pop(0))
+                    self._forget(component)
+                self.close_if_empty()
+            if not self.closed:
                 self.settle(strict=False)
 
     def close_if_empty(self) -> bool:
@@ -190,8 +206,8 @@ class Schedule:
     def borrow(self, key: Hashable, extent: Extent) -> Iterator[torch.Tensor]:
         """The stored tensor, as a use named `key` in the order, so that it is prefetched if it recurs."""
         if not self.carries(key, extent):
-            self.prefetcher.loads[key] = Load(str(key), Layout([extent]), Tier.DISK, planned=False)
-            self.route.loads.add(self.prefetcher.loads[key])
+            self.route.loads.add(load := Load(str(key), Layout([extent]), Tier.DISK, planned=False))
+            self.prefetcher.loads[key] = load
         load = self.prefetcher.loads[key]
         fill, views = self.acquire(key, load)
         try:
@@ -287,15 +303,33 @@ class Schedule:
             self.lock.release()
         self.calls.abandon()
         self._shut_down.detach()
-        if isinstance(self.route, HostRoute) and not self.closed:
+        if self.closed:
+            return
+        if self.settings.device == CPU and isinstance(self.route, HostRoute):
             self._start(HostRoute(self.route.engine, self.counters, self.fallbacks), self.prefetcher.order)
         else:
+            self.closed = self.lost_in_fork = True
             for component in self.components:
                 component.keeper.closed = True
 
 
+def _by_path(loads: Mapping[Any, Load], component: Component) -> dict[str, Load]:
+    return {path: load for (number, path), load in loads.items() if number == component.keeper.number}
+
+
+def _collect_dropped_models() -> None:
+    """A model and its hooks refer to each other, so a dropped one keeps its slots, files and threads until a full
+    collection, and Python seldom runs one in a process as large as torch's."""
+    schedules = [schedule for schedule in _schedules if not schedule.closed]
+    held = sum(schedule.counters.host.now + schedule.counters.device.now for schedule in schedules)
+    count = sum(len(schedule._components) for schedule in schedules)
+    del schedules
+    if held >= _COLLECT_FROM_BYTES or count >= _COLLECT_FROM_COMPONENTS:
+        gc.collect()
+
+
 def _shut_down(prefetcher: Prefetcher) -> None:
-    prefetcher.stop()
+    prefetcher.reset()
     prefetcher.route.release()
     prefetcher.route.loads = set()
     prefetcher.route.engine.close()

@@ -38,19 +38,25 @@ class Ring:
         self._taken: list[tuple[int, int]] = []
         self._parked: dict[int, Views] = {}
 
-    @property
-    def empty(self) -> bool:
-        return not self._taken
-
-    def take(self, length: int, *, outer: bool = False, restart: bool = False, anywhere: bool = False) -> int | None:
+    def take(
+        self, length: int, *, outer: bool = False, outer_at: int = 0, restart: bool = False, anywhere: bool = False
+    ) -> int | None:
         """The offset of a free range, or None.
 
-        `restart` begins a new slot. Doing so once in each pass gives every group the same few offsets, so its views
-        can be reused. `anywhere` takes any gap rather than wait for the ring's turn.
+        An `outer` group belongs at `outer_at` of their area. `restart` begins a new slot. Doing so once in each pass
+        gives every group the same few offsets, so its views can be reused. `anywhere` takes any gap rather than wait
+        for the ring's turn.
         """
-        if outer and (at := self._gap(*self._outer, length, skip_all=True)) is not None:
-            return self._claim(at, length)
-        if not self._slots or (outer and not anywhere and length <= self.shape[2]):
+        start, end = self._outer
+        if outer and start + outer_at + length <= end:
+            at = self._gap(start + outer_at, end, length, skip_all=False)
+            if at is None and anywhere:
+                at = self._gap(start, end, length, skip_all=True)
+            if at is not None:
+                return self._claim(at, length)
+            if not anywhere:
+                return None
+        if not self._slots:
             return None
         end = self._slots[self._current][1]
         if not restart and self._head + length <= end:
