@@ -22,8 +22,6 @@ from offload_disk.store.extent import CPU_ALIGNMENT
 if TYPE_CHECKING:
     from offload_disk.api import Offload
 
-_QUIET_SECONDS = 0.1
-
 
 @dataclass(frozen=True)
 class Mode:
@@ -130,7 +128,7 @@ class Runner:
         """Wait until reading ahead has stopped. Then the counters cover whole steps, and the disk is free."""
         seen = None
         while self.offload and seen != (seen := (machine.disk_bytes(), self.streamed_bytes())):
-            time.sleep(_QUIET_SECONDS)
+            time.sleep(0.1 if seen[0] else 1.0)  # where the kernel keeps no count, only time can tell
 
     def _time(self, step: Step) -> tuple[float, str]:
         self._excused_seconds = 0.0

@@ -155,4 +155,4 @@ def _warm_up(device: torch.device) -> None:
     square = torch.ones(256, 256, device=device)
     (square @ square).cpu()
     torch.set_grad_enabled(False)
-    gc.collect()
+    gc.freeze()  # a collection would write to every imported object, and a fork pays a page fault for each page
