@@ -126,7 +126,7 @@ class Runner:
 
     def settle(self) -> None:
         """Wait until reading ahead has stopped. Then the counters cover whole steps, and the disk is free."""
-        seen = None
+        seen = (-1, -1)
         while self.offload and seen != (seen := (machine.disk_bytes(), self.streamed_bytes())):
             time.sleep(0.1 if seen[0] else 1.0)  # where the kernel keeps no count, only time can tell
 
