@@ -7,6 +7,7 @@ no device slot yet; the copier waits for the slot.
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any
@@ -21,6 +22,25 @@ from offload_disk.runtime.stats import Counters
 from offload_disk.runtime.timeline import Lane, Timeline
 
 
+class Latch:
+    """A `threading.Event` that is safe under Ctrl-C, which can leave the condition inside that one locked."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._closed = threading.Lock()
+        self._closed.acquire()
+
+    def set(self) -> None:
+        self.is_set = True
+        with suppress(RuntimeError):  # set before
+            self._closed.release()
+
+    def wait(self) -> None:
+        while not self.is_set:
+            if self._closed.acquire(timeout=0.05):
+                self.set()  # lets the next waiter through
+
+
 @dataclass(eq=False)
 class Home:
     """Where a group that is resident in RAM keeps its host image. Allocated and filled on its first journey."""
@@ -28,6 +48,7 @@ class Home:
     lock: bool
     buffer: HostBuffer | None = None
     filled: bool = False
+    copied: Any = None  # the event after its last copy; a dropped first journey leaves copies behind
 
 
 @dataclass(eq=False)
@@ -43,8 +64,8 @@ class DeviceFill(Fill):
     cancelled: bool = False
     tickets: list[Ticket] = field(default_factory=list)
     lock: Any = field(default_factory=threading.RLock)  # no read or copy starts once `cancelled` is set under it
-    placed: threading.Event = field(default_factory=threading.Event)  # `target` and `free` are set
-    issued: threading.Event = field(default_factory=threading.Event)  # `ready` is recorded, or never will be
+    placed: Latch = field(default_factory=Latch)  # `target` and `free` are set
+    issued: Latch = field(default_factory=Latch)  # `ready` is recorded, or never will be
 
     def cancel(self) -> None:
         with self.lock:
@@ -77,7 +98,7 @@ class _Lease:
     start: int
     end: int
     copied: Any = None
-    handled: threading.Event = field(default_factory=threading.Event)
+    handled: Latch = field(default_factory=Latch)
 
 
 class Conveyor:
@@ -123,6 +144,8 @@ class Conveyor:
                 home.buffer = self._device.host_buffer(fill.load.layout.image_bytes, home.lock)
                 self._counters.host.track(home.buffer.data)
             reads = home is None or not home.filled
+            if reads and home is not None and home.copied is not None:
+                self._device.wait_host_free(home.copied)
             cached = reads and not self._engine.reads_to_device and fill.load.layout.cached()
             for chunk, batch in fill.chunks:
                 if fill.abandoned:
@@ -221,9 +244,9 @@ class Conveyor:
                     at = (fill.at or 0) + target
                     fill.target[at : at + length].copy_(source[offset : offset + length], non_blocking=True)
             finally:
-                copied = device.record(device.copy_stream)
-                if parcel.lease is not None:
-                    parcel.lease.copied = copied
+                copied = device.record(device.copy_stream, for_host=True)
+                for origin in filter(None, (parcel.lease, fill.home)):
+                    origin.copied = copied
             self._counters.bytes_copied += chunk.length
             if timeline:
                 timeline.add(Lane.COPY, fill.load.name, start, timeline.now())
@@ -232,8 +255,6 @@ class Conveyor:
 
     def _finish(self, fill: DeviceFill) -> None:
         if fill.abandoned:
-            if fill.at is None and fill.target is not None:
-                self._device.wait_idle()  # its own device memory is about to go back to the allocator
             return
         if fill.tickets:
             for source in fill.load.layout.files:

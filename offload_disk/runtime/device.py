@@ -35,9 +35,12 @@ class StreamDevice:
     def compute_stream(self) -> Any:
         return self.module.current_stream(self.device)
 
-    def record(self, stream: Any) -> Any:
-        """A new event each time: a wait on a reused one could see the wrong record."""
-        event = self.module.Event()
+    def record(self, stream: Any, for_host: bool = False) -> Any:
+        """A new event each time: a wait on a reused one could see the wrong record.
+
+        Say so if a thread will wait for it, or CUDA keeps that thread spinning on a core instead of asleep.
+        """
+        event = self.module.Event(blocking=True) if for_host and self.device.type != "xpu" else self.module.Event()
         event.record(stream)
         return event
 

@@ -85,7 +85,7 @@ class StreamRoute(Route[DeviceFill]):
             fill.home = self._homes.setdefault(load, Home(self.lock_residents))
         fill.direct = load.tier is Tier.DISK and load.planned and self._is_direct(load.layout)
         self._unplaced.append(fill)
-        self._under_way = {other for other in self._under_way if not other.issued.is_set()} | {fill}
+        self._under_way = {other for other in self._under_way if not other.issued.is_set} | {fill}
         self._conveyor.send(fill)
         self._place_waiting()
         return fill
@@ -93,7 +93,7 @@ class StreamRoute(Route[DeviceFill]):
     def wait(self, fill: DeviceFill) -> Views:
         load = fill.load
         if fill.views is None:
-            while not fill.placed.is_set():
+            while not fill.placed.is_set:
                 self._place(self._unplaced[0], needed=True)
                 self._unplaced.popleft()
             self._place_waiting()
@@ -109,7 +109,8 @@ class StreamRoute(Route[DeviceFill]):
         return fill.views
 
     def leave(self, fill: DeviceFill) -> None:
-        self._mark_use()
+        if fill.at is None or fill.users > 1:  # else `retire` follows at once
+            self._mark_use()
 
     def retire(self, fill: DeviceFill) -> None:
         if fill.views is None:
@@ -118,6 +119,8 @@ class StreamRoute(Route[DeviceFill]):
                 self._unplaced.remove(fill)
             elif self.engine.reads_to_device or fill.at is None:
                 self.device.wait_idle()  # the next to use this memory is not behind its copies on the stream
+        elif fill.at is not None:
+            self._mark_use()  # only now: whoever kept a view may have queued kernels on it since `leave`
         self.give_back(fill)
         self._place_waiting(speculative=True)
 
@@ -126,7 +129,7 @@ class StreamRoute(Route[DeviceFill]):
 
     def _mark_use(self) -> None:
         stream = self.device.compute_stream()
-        self._last_use[stream] = self.device.record(stream)
+        self._last_use[stream] = self.device.record(stream, for_host=self.engine.reads_to_device)
 
     def _place_waiting(self, speculative: bool = False) -> None:
         # Called while cleaning up, it allocates nothing, since that could fail.
@@ -189,11 +192,11 @@ class StreamRoute(Route[DeviceFill]):
         if self._conveyor is None:
             return
         for fill in self._under_way:
-            if not fill.issued.is_set():
+            if not fill.issued.is_set:
                 fill.cancel()
-        self._unplaced.clear()
-        self._under_way = set()
         self.device.wait_idle()
         for event in self._last_use.values():
             event.synchronize()
         self._last_use.clear()
+        self._unplaced.clear()
+        self._under_way = set()
