@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from offload_disk.store.extent import span
 from tests.support.simulated_memory import AddressSpace, Buffer, Kind, Step, Timeline
@@ -333,7 +334,9 @@ class SimulatedGpu:
     @entry
     def check(self):
         if self.races:
-            raise RaceError(f"{len(self.races)} unordered accesses, first:\n  " + "\n  ".join(self.races[:5]))
+            raise RaceError(
+                f"{len(self.races)} unordered accesses, first:\n  " + "\n  ".join(list(dict.fromkeys(self.races))[:3])
+            )
 
 
 class RaceError(AssertionError):
@@ -376,6 +379,8 @@ def dense_on_cpu(value):
 class Operators(TorchDispatchMode):
     """Tells the simulator of each operator that a thread runs."""
 
+    supports_higher_order_operators = True
+
     def __init__(self, gpu):
         super().__init__()
         self.gpu = gpu
@@ -388,6 +393,9 @@ class Operators(TorchDispatchMode):
         kwargs = kwargs or {}
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # the subclass goes first, and the plain operators that it runs come back here
+        if isinstance(operator, torch._ops.HigherOrderOperator):  # such as flex attention: one kernel
+            self.gpu.launch(operator.name(), [(arg, False) for arg in tree_leaves((args, kwargs)) if dense_on_cpu(arg)])
+            return operator(*args, **kwargs)
         if operator.overloadpacket in MAY_COPY:
             with pushed(self):
                 return operator.decompose(*args, **kwargs)

@@ -64,14 +64,18 @@ def attached(gpu, pinnable=None):
 
 
 @contextlib.contextmanager
-def streams_from(module):
-    """Makes `module` the stream module of every device, also for the code that imported the function by name."""
+def streams_from(module, device_type="cpu"):
+    """Makes `module` drive this type of device, also for the code that imported `stream_module` by name."""
+
+    def stream_module(device):
+        return module if device.type == device_type else None
+
     original = seam.stream_module
     package = [loaded for name, loaded in list(sys.modules.items()) if name.startswith("offload_disk.")]
     with contextlib.ExitStack() as patches:
         for loaded in package:
             if vars(loaded).get("stream_module") is original:
-                patches.enter_context(mock.patch.object(loaded, "stream_module", lambda device: module))
+                patches.enter_context(mock.patch.object(loaded, "stream_module", stream_module))
         yield
 
 
