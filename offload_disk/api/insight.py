@@ -49,7 +49,7 @@ def bottleneck(offload: Offload, seconds: float) -> str:
         )
     if share >= _STALL_THAT_MATTERS:
         return f"The first load: {share:.0%} of the time went to reading weights, once. More prompts a run would help."
-    return f"Compute: only {share:.0%} of the time went to waiting for weights. Fewer --steps or a smaller size would help."
+    return f"Compute: only {share:.0%} of the time went to waiting. Fewer --steps or a smaller size would help."
 
 
 def hook_seconds(offload: Offload) -> tuple[float, int]:

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 from offload_disk.errors import OffloadError
 
 Reload = Callable[[], torch.Tensor]
+_storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 
 
 class _Streamed(torch.autograd.Function):
@@ -66,7 +67,7 @@ class _Reference:
 class _Deferred(torch.Tensor):
     """A reference in the form of a tensor, which becomes the weight when it is first used."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     reference: _Reference
 
     @classmethod
@@ -98,7 +99,7 @@ class SavingReferences(torch.autograd.graph.saved_tensors_hooks):
 
         def pack(tensor: torch.Tensor) -> Any:
             with DisableTorchFunctionSubclass():
-                if torch._C._has_storage(tensor) and (weight := weights.get(torch._C._storage_address(tensor))):
+                if torch._C._has_storage(tensor) and (weight := weights.get(_storage_address(tensor))):
                     reload, dtype, offset, version = weight
                     if tensor.dtype == dtype and tensor._version == version:
                         start = int(tensor.storage_offset()) - offset
@@ -116,7 +117,7 @@ class SavingReferences(torch.autograd.graph.saved_tensors_hooks):
 
     @staticmethod
     def needed() -> bool:
-        return torch.is_grad_enabled() and torch._C._autograd._saved_tensors_hooks_is_enabled()
+        return torch.is_grad_enabled() and torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
 
     def end(self) -> None:
         """Leave the context if it is in force, which after an interrupt it may not be."""
@@ -125,7 +126,7 @@ class SavingReferences(torch.autograd.graph.saved_tensors_hooks):
             self.__exit__()
 
     def add(self, base: torch.Tensor, reload: Reload) -> None:
-        self._weights[torch._C._storage_address(base)] = reload, base.dtype, int(base.storage_offset()), base._version
+        self._weights[_storage_address(base)] = reload, base.dtype, int(base.storage_offset()), base._version
 
 
 def _pack_plain(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:

@@ -20,7 +20,7 @@ from offload_disk.runtime.value import Cell, Value, copy_at, plain_mode
 from offload_disk.store import Extent, phase_of
 
 _make = torch.Tensor._make_subclass
-_UNWATCHED = {BoundParameter: nn.Parameter, BoundBuffer: torch.Tensor}
+_UNWATCHED: dict[type[torch.Tensor], type[torch.Tensor]] = {BoundParameter: nn.Parameter, BoundBuffer: torch.Tensor}
 
 
 class Entry(NamedTuple):

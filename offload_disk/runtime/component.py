@@ -101,7 +101,7 @@ class Component:
         return [part for part in parts if part.role is Role.STREAMABLE]
 
     def cells(self, group: Group | None = None) -> list[Cell]:
-        names = group and [name for member in group.members for name in member.weights]
+        names = None if group is None else [name for member in group.members for name in member.weights]
         return list(dict.fromkeys(part.cell for part in self.streamable(names) if part.cell is not None))
 
     def describe(self, name: str) -> Model:
@@ -139,8 +139,8 @@ class Component:
         wanted: dict[int, tuple[str, Site | None]] = {}
         for group, load in loads.items():
             for member in group.members:
-                site = self._site((self.keeper.number, member.module), load, self.streamable(member.weights))
-                wanted.setdefault(id(modules[member.module]), (member.module, site))
+                name, parts = (self.keeper.number, member.module), self.streamable(member.weights)
+                wanted.setdefault(id(modules[member.module]), (member.module, self._site(name, load, parts)))
         sites = [site for _, site in wanted.values() if site is not None]
         # A model is also entered through methods such as `decode`, which call its children.
         entries = {path: module for path, module in modules.items() if "." not in path and has_forward(module)}
