@@ -66,8 +66,8 @@ def plan(
     make_plan = partial(dry_plan, {name: skeleton.module for name, skeleton in skeletons.items()}, onload, **layout)
     planned = make_plan(max_device_memory=device_budget, max_host_memory=max_host_memory)
 
-    disk = disk or read_speed(_streamed_from(planned, files, skeletons, offload_to_disk_path))
-    now = Forecast(planned, Speeds(disk, None if planned.on_cpu else bus, compute_seconds))
+    drive = disk or read_speed(_streamed_from(planned, files, skeletons, offload_to_disk_path))
+    now = Forecast(planned, Speeds(drive, None if planned.on_cpu else bus, compute_seconds))
     report = Report(onload, skeletons, now, with_more_memory(make_plan, now))
     print(json.dumps(report.as_json(), indent=2) if as_json else report)
 
