@@ -29,11 +29,12 @@ def checkpoint(tmp_path_factory):
 @pytest.mark.parametrize("code", SAMPLES)
 def test_a_sample_runs(code, checkpoint, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    Path("weights.bin").write_bytes(bytes(4 << 20))
     code = re.sub(r'from_pretrained\("[^"]+"', f"from_pretrained({str(checkpoint)!r}", code)
     code = re.sub(
         r'pipe\(("[^"]+")\)', r"pipe(\1, num_inference_steps=1, height=16, width=16, max_sequence_length=8)", code
     )
-    code = code.replace("/nvme", str(tmp_path))
+    code = code.replace("/nvme", str(tmp_path)).replace("bfloat16", "float32")
     if not torch.cuda.is_available():
         code = code.replace('"cuda"', '"cpu"')
     names = {"offload_disk": offload_disk, "pipe": diffusers.DiffusionPipeline.from_pretrained(checkpoint)}

@@ -4,6 +4,7 @@ This is the hot path. It trusts nothing that the plan knew: it looks at what the
 that has changed since is fetched the slow way.
 """
 
+import sys
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from torch import nn
 from torch._C import DisableTorchFunctionSubclass
 
 from offload_disk.runtime.backward import SavingReferences, as_used, forget_autocast_copies
-from offload_disk.runtime.bound import BoundBuffer, BoundParameter
+from offload_disk.runtime.bound import BoundBuffer, BoundParameter, stand_down
 from offload_disk.runtime.route import Load
 from offload_disk.runtime.stand_in import StandIn
 from offload_disk.runtime.value import Cell, Value, copy_at, plain_mode
@@ -76,7 +77,9 @@ class Binding:
                     tensor = _make(cls, base, stand_in.requires_grad)
                 tensor.__dict__ = stand_in.__dict__
                 bound.append((holder, key, stand_in, tensor, tensor._version, tensor.data_ptr()))
-                holder[key] = tensor
+                # A quantizer's backward keeps views of its weight, so it is left the stand-in, which serves the slot.
+                if compiled or not recording or stand_in._original is nn.Parameter:
+                    holder[key] = tensor
         if recording and SavingReferences.needed():
             saving = self._saving = SavingReferences()
             for cell in cells:
@@ -93,16 +96,23 @@ class Binding:
                 torch.autograd.graph.increment_version(
                     [b for b in norm._buffers.values() if isinstance(b, BoundBuffer)]
                 )
+        bound = self._bound
         with DisableTorchFunctionSubclass():
-            changed = [
-                (stand_in, tensor, stand_in._cell.bound, tensor._version != version, tensor.data_ptr() != address)
-                for _, _, stand_in, tensor, version, address in self._bound
-                if tensor._version != version or tensor.data_ptr() != address
-            ]
-            self.restore()
-            for change in {id(change[0]): change for change in changed}.values():
-                _store(*change)
+            self._take_back()
+            for entry in bound:
+                if sys.getrefcount(entry[3]) > 2:  # someone besides the entry and this call has kept the tensor
+                    stand_down(entry[3], entry[2])
         forget_autocast_copies()
+
+    def _take_back(self) -> None:
+        changed = [
+            (stand_in, tensor, stand_in._cell.bound, tensor._version != version, tensor.data_ptr() != address)
+            for _, _, stand_in, tensor, version, address in self._bound
+            if tensor._version != version or tensor.data_ptr() != address
+        ]
+        self.restore()
+        for change in {id(change[0]): change for change in changed}.values():
+            _store(*change)
 
     def restore(self) -> None:
         """Put the stand-ins back without touching the loaded memory."""

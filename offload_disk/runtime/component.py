@@ -10,6 +10,7 @@ from torch._C import DisableTorchFunctionSubclass
 
 from offload_disk.plan import Group, Model, compiled_blocks, has_forward
 from offload_disk.runtime import exchange, methods
+from offload_disk.runtime.arrivals import expect_arrivals
 from offload_disk.runtime.binding import Entry, Site
 from offload_disk.runtime.device import stream_module
 from offload_disk.runtime.hooks import COMPILED_CALL, ForwardHook, MethodHook, Slot
@@ -165,6 +166,7 @@ class Component:
         return sites
 
     def mark_settled(self) -> None:
+        expect_arrivals(self)
         self._watch = Watch(self.module, self.conventions)
         self._signature = self.found.signature(), self._watch.structure()
         self.keeper.settled(sum(cell.value.extent.length for cell in self.cells()))
