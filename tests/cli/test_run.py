@@ -143,10 +143,11 @@ def test_the_suffix_chooses_the_format_of_a_video(suffix):
     assert imageio.imread(f"clip{suffix}").shape == (5, 16, 32, 3)
 
 
-def test_loras_with_scales_and_fp8_storage():
+def test_loras_with_scales_and_fp8_storage(tmp_path):
     save_lora("a.safetensors", "transformer", "transformer_blocks.0.attn.to_q", 32, seed=1)
     save_lora("b.safetensors", "transformer", "single_transformer_blocks.1.attn.to_v", 32, seed=3)
-    run(f"flux {SMALL} {SHORT} --lora a.safetensors:0.5 --lora b.safetensors --fp8")
+    run(f"flux {SMALL} {SHORT} --lora a.safetensors:0.5 --lora b.safetensors --fp8 --offload-to-disk-path spill")
+    assert len(list(tmp_path.glob("spill/*.safetensors"))) == 1
     pipe = plain("flux")
     for name in "ab":
         pipe.load_lora_weights(f"{name}.safetensors", adapter_name=name)
@@ -350,6 +351,8 @@ MISTAKES = {
     "sd -p a --steps 0": "--steps",
     "sd -p a --size wide": "WIDTHxHEIGHT",
     "sd -p a --size 17": "divisible by 8",
+    "wan -p a --size 17": "divisible by 16",
+    "sd -p a --seed -1": "--seed must be from 0",
     "sd -p a --frames 5": "takes no --frames",
     "sd -p a --fps 5": "makes still images",
     "ddpm --size 8": "takes no --size",

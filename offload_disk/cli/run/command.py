@@ -42,7 +42,7 @@ def run(
     size: Annotated[str | None, _input("In pixels, such as 832x480.", metavar="WIDTHxHEIGHT")] = None,
     frames: Annotated[int | None, _input("The length of a video.", metavar="N", min=1)] = None,
     count: Annotated[int | None, _input("Results for each prompt, made as one batch.", metavar="N", min=1)] = None,
-    seed: Annotated[int, _input("Seeds the noise of each prompt.", metavar="N", min=0, max=2**63 - 1)] = 0,
+    seed: Annotated[int, _input("Seeds the noise of each prompt.", metavar="N")] = 0,
     args: Annotated[str | None, _input("Any other arguments of the pipeline.", metavar="JSON")] = None,
     vae_tiling: Annotated[bool, _input("Decode in tiles, which needs less memory.", "--vae-tiling")] = False,
     output: Annotated[
@@ -84,6 +84,8 @@ def run(
     """Generate images or videos with the weights streamed from disk."""
     if prompt is not None and prompts is not None:
         raise ArgumentError("Give either --prompt or --prompts.")
+    if not 0 <= seed < 2**64:
+        raise ArgumentError(f"--seed must be from 0 to {2**64 - 1}, not {seed}.")
     texts = None if prompts is None else read_prompts(prompts)
     request = arguments.Request(
         negative_prompt, image, guidance, steps, arguments.parse_size(size), frames, fps, count,

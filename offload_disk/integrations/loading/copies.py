@@ -24,7 +24,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from offload_disk.integrations.loading.storages import redirect, tensor_on
+from offload_disk.integrations.loading.storages import has_own_dispatch, is_plain, redirect, tensor_on
 from offload_disk.io import trim_heap
 from offload_disk.store import Extent, Store
 
@@ -199,7 +199,7 @@ class _Operators(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if any(map(_has_own_dispatch, types)):
+        if any(map(has_own_dispatch, types)):
             return NotImplemented  # a quantized tensor goes first, and its operators on plain ones then come here
         with torch._C.DisableTorchFunction():
             if func is aten.lift_fresh.default:
@@ -239,20 +239,6 @@ def copies_on_disk(store: Store) -> Iterator[None]:
         yield
     with torch._C.DisableTorchFunction(), torch.no_grad():
         copies.finish()
-
-
-def is_plain(tensor: Any) -> bool:
-    """Whether this is a CPU tensor whose bytes are those of its own storage."""
-    return (
-        isinstance(tensor, Tensor)
-        and tensor.is_cpu
-        and tensor.layout == torch.strided
-        and not _has_own_dispatch(type(tensor))
-    )
-
-
-def _has_own_dispatch(kind: type[Tensor]) -> bool:
-    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def _storages(tree: Any) -> list[UntypedStorage]:

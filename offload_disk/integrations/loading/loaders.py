@@ -13,6 +13,7 @@ import torch
 from offload_disk.errors import Fallbacks
 from offload_disk.integrations.loading import copies
 from offload_disk.integrations.loading.readers import mapped_reading, replaced
+from offload_disk.integrations.loading.storages import is_plain
 from offload_disk.io import open_engine
 from offload_disk.plan import format_size
 from offload_disk.store import Store, check_folder
@@ -102,5 +103,5 @@ def _load(loader: Callable[[], Any], label: str) -> Any:
 def _bytes_in_ram(loaded: Any) -> int:
     parts = [loaded] if isinstance(loaded, torch.nn.Module) else getattr(loaded, "components", {}).values()
     weights = (weight for part in parts if isinstance(part, torch.nn.Module) for weight in part.parameters())
-    storages = {weight.untyped_storage() for weight in weights if copies.is_plain(weight)}
+    storages = {weight.untyped_storage() for weight in weights if is_plain(weight)}
     return sum(storage.nbytes() for storage in storages if storage.resizable())

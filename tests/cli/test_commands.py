@@ -1,0 +1,93 @@
+"""Flags can never be taken back. A change to this table is a change to the public interface."""
+
+import re
+import shlex
+import warnings
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from offload_disk import cli
+from offload_disk.errors import OffloadWarning
+
+SHARED = """
+    --variant --revision --dtype --fp8 --device --max-device-memory --max-host-memory --offload-to-disk-path
+    --offload-type --num-blocks-per-group --persistence-threshold
+"""
+FLAGS = {
+    "run": f"""
+        MODEL {SHARED} --prompt -p --prompts --negative-prompt --image --guidance --steps --size --frames --count --seed
+        --args --vae-tiling --output -o --fps --grid --trace --lora --denoiser --config --pipeline --exclude-modules
+        --stage-checkpoint --no-stage-checkpoint --io-backend
+    """,
+    "plan": f"MODEL {SHARED} --compute-seconds --disk-speed --bus-speed --json",
+    "doctor": "PATH --json",
+    "tune": "PATH --seconds --size",
+    "clean": "PATH --model --older-than --all",
+    "bench": "--model --small --device --tokens --modes --cache --repeats --starts --folder --json",
+    "bench budgets": "--model --small --device --percent --tokens --repeats --folder --json",
+    "bench weights": "--small --device --repeats --folder --json",
+    "bench io": "--folder --size --repeats --gds --json",
+}
+
+
+def commands_below(group):
+    found = {}
+    for name in group.list_commands(None) if hasattr(group, "list_commands") else ():
+        found[name] = group.get_command(None, name)
+        found |= {f"{name} {inner}": command for inner, command in commands_below(found[name]).items()}
+    return found
+
+
+@pytest.fixture(scope="module")
+def commands():
+    return commands_below(typer.main.get_command(cli.app))
+
+
+@pytest.fixture(scope="module")
+def sections(pytestconfig):
+    parts = re.split(r"^## (.*)\n", (pytestconfig.rootpath / "docs/commands.md").read_text("utf-8"), flags=re.MULTILINE)
+    return dict(zip(parts[1::2], parts[2::2], strict=True))
+
+
+def test_the_commands_and_their_flags_are_these(commands):
+    def flags(command):
+        names = (name for parameter in command.params for name in (*parameter.opts, *parameter.secondary_opts))
+        return {name if name.startswith("-") else name.upper() for name in names}
+
+    assert {name: flags(command) for name, command in commands.items()} == {
+        name: set(text.split()) for name, text in FLAGS.items()
+    }
+
+
+@pytest.mark.parametrize("name", FLAGS)
+def test_the_reference_has_every_flag_and_no_other(name, sections):
+    documented = set(re.findall(r"`(--?[a-z][\w-]*|MODEL|PATH)[ `]", sections[name]))
+    assert documented - {"--help"} == set(FLAGS[name].split())
+
+
+@pytest.mark.parametrize("name", FLAGS)
+def test_every_flag_has_help(name, commands):
+    assert all(parameter.help for parameter in commands[name].params)
+    assert CliRunner().invoke(cli.app, [*name.split(), "--help"]).exit_code == 0
+
+
+def test_the_examples_in_the_reference_parse(commands, sections):
+    examples = re.findall(r"^(?:offload-disk|.* -m offload_disk) (\w+)(.*)", "".join(sections.values()), re.MULTILINE)
+    assert {name for name, _ in examples} == {name for name in FLAGS if " " not in name}
+    for name, rest in examples:
+        commands[name].make_context(name, shlex.split(rest))
+
+
+def test_a_mistyped_command_gets_one_line():
+    result = CliRunner().invoke(cli.app, ["docter"])
+    assert (result.exit_code, result.output) == (2, "error: No such command 'docter'. Did you mean 'doctor'?\n")
+
+
+def test_a_slow_path_is_one_line_without_source(monkeypatch, capsys):
+    monkeypatch.setattr(cli, "app", lambda prog_name: warnings.warn("No AIO.", OffloadWarning, stacklevel=1))
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        cli.main()
+    assert capsys.readouterr().err == "warning: No AIO.\n"
