@@ -104,7 +104,7 @@ class Calls:
         if budget is None:
             schedule.catch_up(component)
             return
-        entry, size = (component.keeper.number, hook.path), sum(tensor.numel() for tensor in tensors_in(inputs))
+        entry, size = (component.keeper.number, hook.path), tuple(tensor.numel() for tensor in tensors_in(inputs))
         busy = component.settings.uses >= max(other.settings.uses for other in schedule.components)
         schedule.catch_up(component, replan=budget.adapt(entry, size, busy, schedule.plan.device_bytes))
         budget.begin(entry, size)

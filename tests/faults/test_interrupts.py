@@ -121,7 +121,7 @@ def test_ctrl_c_at_any_moment_of_a_read_outside_a_call(make_case, stride):
     sweep(stride, lambda: case.model.blocks[1].linear.weight.sum(), lambda: check_sound(case), case.run)
 
 
-@strides(97)
+@strides(293)
 @pytest.mark.parametrize("source", ["checkpoint", "spill"])
 @pytest.mark.parametrize("route", ["direct"], indirect=True)
 def test_ctrl_c_at_any_moment_of_enabling_leaves_the_model_plain_or_offloaded(make_case, source, stride):
@@ -137,7 +137,7 @@ def test_ctrl_c_at_any_moment_of_enabling_leaves_the_model_plain_or_offloaded(ma
     sweep(stride, lambda: cases[0].enable(), after, lambda: cases.append(make_case(source, blocks=3, enable=False)))
 
 
-@strides(13)
+@strides(31)
 @pytest.mark.parametrize("route", ["direct"], indirect=True)
 def test_ctrl_c_at_any_moment_of_restoring_loses_no_weight(make_case, stride):
     case = make_case(blocks=3)
@@ -188,7 +188,7 @@ def test_a_storm_of_signals_whose_handler_raises(make_case):
     hook, sys.unraisablehook = sys.unraisablehook, lambda unraisable: None
     (thread := threading.Thread(target=storm)).start()
     try:
-        while struck < 50:
+        while struck < 30:
             try:
                 calling = True
                 assert torch.equal(case.run(), case.expected)

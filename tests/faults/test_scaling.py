@@ -1,0 +1,72 @@
+"""Ten times the tensors cost ten times the work and memory. Work is counted in lines run, so no clock is involved."""
+
+import sys
+import tracemalloc
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import offload_disk
+from tests.support.stacks import Stack, rows
+
+
+def cost_of(action):
+    lines = 0
+
+    def count(frame, event, argument):
+        nonlocal lines
+        lines += 1
+        return count
+
+    tracer = sys.gettrace()
+    tracemalloc.start()
+    sys.settrace(count)
+    try:
+        action()
+    finally:
+        sys.settrace(tracer)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    return lines, peak
+
+
+def costs(blocks, folder, source, options):
+    folder.mkdir()
+    model, inputs, state = Stack(blocks, 8), rows(width=8), Stack(blocks, 8, seed=1).state_dict()
+    if source == "checkpoint":
+        save_file(model.state_dict(), folder / "model.safetensors")
+        model.load_state_dict(load_file(folder / "model.safetensors"), assign=True)
+
+    def write_each():
+        for weight in model.parameters():
+            weight.mul_(0.5)
+
+    options = {"persistence_threshold": 0, "offload_to_disk_path": folder} | options
+    actions = {
+        "enable": lambda: offload_disk.enable_group_offload(model, "cpu", **options),
+        "first call": lambda: model(inputs),
+        "call": lambda: model(inputs),
+        "plan": lambda: str(offload_disk.offload_of(model).plan),
+        "state_dict": model.state_dict,
+        "update": lambda: offload_disk.offload_of(model).update(state),
+        "writes in place": write_each,
+        "cast": lambda: model.to(torch.bfloat16),
+        "restore": lambda: offload_disk.offload_of(model).close(restore=True),
+    }
+    return {name: cost_of(action) for name, action in actions.items()}
+
+
+@pytest.mark.parametrize(
+    ("blocks", "source", "options"),
+    [
+        (10, "checkpoint", {}),
+        pytest.param(100, "checkpoint", {"max_host_memory": "4MB"}, marks=pytest.mark.exhaustive),
+        pytest.param(100, "memory", {"offload_type": "leaf_level"}, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_work_and_memory_grow_in_proportion_to_the_number_of_tensors(tmp_path, blocks, source, options):
+    costs(3, tmp_path / "warm-up", source, options)
+    few, many = (costs(count, tmp_path / str(count), source, options) for count in (blocks, 10 * blocks))
+    growth = {name: (many[name][0] / few[name][0], many[name][1] / max(few[name][1], 1 << 16)) for name in few}
+    assert not {name: factors for name, factors in growth.items() if max(factors) > 12}
