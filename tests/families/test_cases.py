@@ -5,10 +5,10 @@ import contextlib
 import diffusers
 import pytest
 import torch
-from tests.support.simulated_gpu import simulated_gpu
 
 import offload_disk
 from tests.support.models import flux, flux_inputs, flux_pipeline, generate, noise, sdxl_pipeline, t5, vae
+from tests.support.simulated_gpu import simulated_gpu
 from tests.support.twins.autoencoders import CONFIGS, autoencoder, encode
 from tests.support.twins.encoders import encoder
 from tests.support.twins.images import sd3_pipeline

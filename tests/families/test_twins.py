@@ -4,10 +4,10 @@ import contextlib
 import itertools
 
 import pytest
-from tests.support.simulated_gpu import simulated_gpu
 
 import offload_disk
 from offload_disk.plan import Tier
+from tests.support.simulated_gpu import simulated_gpu
 from tests.support.twins import PIPELINES, TWINS
 from tests.support.twins.twin import align_weights, assert_same_bits, models_in, run
 
