@@ -1,20 +1,25 @@
 """Reading and replacing weights by name."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain, starmap
+from typing import Any
 
 import torch
 
+from offload_disk.errors import ArgumentError
 from offload_disk.runtime.keeper import Keeper
 from offload_disk.runtime.stand_in import StandIn
-from offload_disk.runtime.value import CPU, Cell, Value, is_dense, plain_mode
+from offload_disk.runtime.value import CPU, Cell, Value, is_dense, is_wrapper, map_inner, plain_mode
 from offload_disk.store import Extent
 
 
 def read(weight: torch.Tensor) -> torch.Tensor:
     """A copy on the CPU."""
     with plain_mode():
-        return weight.fetch(CPU) if isinstance(weight, StandIn) else weight.detach().to(CPU, copy=True)
+        if isinstance(weight, StandIn):
+            return weight.fetch(CPU)
+        return map_inner(weight, read) if is_wrapper(weight) else weight.detach().to(CPU, copy=True)
 
 
 def write(changes: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
@@ -22,7 +27,7 @@ def write(changes: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
     with plain_mode():
         values: dict[Keeper, dict[Cell, Value]] = {}
         plain: list[tuple[torch.Tensor, torch.Tensor]] = []
-        for weight, new in changes:
+        for weight, new in chain.from_iterable(starmap(_inner_pairs, changes)):
             if isinstance(weight, StandIn) and weight._cell.bound is None:
                 cell = weight._cell
                 pending = values.setdefault(cell.keeper, {})
@@ -34,12 +39,26 @@ def write(changes: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
             cell.value, cell.edits, cell.keeper.touched = value, cell.edits + 1, True
         for weight, new in plain:
             weight.copy_(new)
+        for keeper in values:
+            keeper.reclaim()
+
+
+def _inner_pairs(weight: Any, new: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    if type(new) is not type(weight) and (is_wrapper(weight) or is_wrapper(new)):
+        raise ArgumentError(f"A {type(new).__name__} cannot replace a {type(weight).__name__}. Quantize both alike.")
+    if not is_wrapper(weight):
+        if (new.shape, new.dtype) != (weight.shape, weight.dtype):
+            raise ArgumentError("The new value is quantized with other settings than the weight. Quantize both alike.")
+        yield weight, new
+        return
+    for name in weight.__tensor_flatten__()[0]:
+        yield from _inner_pairs(getattr(weight, name), getattr(new, name))
 
 
 def _new_value(weight: StandIn, new: torch.Tensor, pending: Mapping[Cell, Value]) -> Value:
     cell = weight._cell
     if isinstance(new, StandIn):
-        new = new.view_of(new._cell.keeper.map(new._cell))
+        new = new.mapped()
     if weight._whole and cell.keeper.spills and new.stride() == weight.stride() and is_dense(new):
         source = new.as_subclass(torch.Tensor).resolve_conj().resolve_neg()  # written from where it lies
         return Value(replace(Extent.of(source.cpu()), phase=cell.value.phase), cell.value.phase)

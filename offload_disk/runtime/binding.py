@@ -78,7 +78,7 @@ class Binding:
                 tensor.__dict__ = stand_in.__dict__
                 bound.append((holder, key, stand_in, tensor, tensor._version, tensor.data_ptr()))
                 # A quantizer's backward keeps views of its weight, so it is left the stand-in, which serves the slot.
-                if compiled or not recording or stand_in._original is nn.Parameter:
+                if compiled or not recording or cls in _UNWATCHED:
                     holder[key] = tensor
         if recording and SavingReferences.needed():
             saving = self._saving = SavingReferences()

@@ -5,6 +5,7 @@ of its own, so these classes hand out `detach()` instead. Layerwise casting assi
 around every call; that is recognised as a cast, which needs no new bytes in the store.
 """
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,10 +15,12 @@ from offload_disk.runtime.stand_in import OWN_ATTRIBUTES, StandIn, set_data
 
 
 class _Watched(torch.Tensor):
-    __slots__ = ("casts",)  # `__dict__` is the stand-in's own
     __torch_function__ = torch._C._disabled_torch_function_impl
 
-    casts: tuple[torch.dtype, ...]
+    @property
+    def casts(self) -> tuple[torch.dtype, ...]:
+        """What the data went through since it was bound. Kept on the storage, as `__dict__` is the stand-in's own."""
+        return getattr(self.untyped_storage(), "_casts", ())
 
     @property
     def data(self) -> torch.Tensor:
@@ -32,7 +35,7 @@ class _Watched(torch.Tensor):
         if new.dtype == self.dtype and new.device == self.device and self.is_set_to(new):
             return
         if not new.is_inference() and getattr(new, "_cast_of", None) == (id(self), self.data_ptr(), new._version):
-            self.casts = (*getattr(self, "casts", ()), new.dtype)
+            new.untyped_storage()._casts = (*self.casts, new.dtype)  # type: ignore[attr-defined]
         else:
             torch.autograd.graph.increment_version(self)
         set_data(self, new)
@@ -70,3 +73,16 @@ class BoundParameter(_Watched, nn.Parameter):
 
 class BoundBuffer(_Watched):
     pass
+
+
+def stand_down(tensor: torch.Tensor, stand_in: StandIn) -> None:
+    """Make a bound weight that someone kept beyond its `forward` another name for the stand-in.
+
+    That frees its slot and passes later writes on. Torch can do it only while no view or graph refers to the tensor.
+    """
+    if not isinstance(tensor, _Watched) or tensor._use_count() > 1 or tensor.grad_fn is not None:
+        return
+    twin = StandIn.of(stand_in._cell, stand_in._meta()).requires_grad_(tensor.requires_grad)
+    with suppress(RuntimeError):
+        torch.utils.swap_tensors(tensor, twin)
+        tensor.__dict__ = stand_in.__dict__

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch._C import DisableTorchFunctionSubclass
 
+from offload_disk.errors import OffloadError
 from offload_disk.plan import Group, Model, compiled_blocks, has_forward
 from offload_disk.runtime import exchange, methods
 from offload_disk.runtime.arrivals import expect_arrivals
@@ -73,6 +74,11 @@ class Component:
         """Survey the model. Returns whether it needs a new plan."""
         self.conventions.check(self.module)
         self._take_survey()
+        if self.found.unloaded and not self._method_hooks:
+            raise OffloadError(
+                f"{self.found.unloaded[0]} has no data: it is on the meta device. Load the model without a device_map "
+                "that offloads, and do not combine this with enable_sequential_cpu_offload."
+            )
         if self._signature != (self.found.signature(), Watch(self.module, self.conventions).structure()):
             self._signature = None
             return True

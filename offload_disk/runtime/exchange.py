@@ -14,7 +14,7 @@ from torch._C import DisableTorchFunctionSubclass
 from offload_disk.runtime.bound import BoundBuffer, BoundParameter
 from offload_disk.runtime.stand_in import OWN_ATTRIBUTES, StandIn, stand_in_class
 from offload_disk.runtime.survey import Part, Role
-from offload_disk.runtime.value import Cell, copy_at, is_borrowed, move
+from offload_disk.runtime.value import Cell, copy_at, is_borrowed, map_inner, move
 from offload_disk.store import phase_of
 
 Exchange = list[tuple[Part, torch.Tensor]]
@@ -86,9 +86,7 @@ def rewrap(wrappers: list[tuple[dict[str, Any], str]], device: torch.device) -> 
     for holder, key in reversed(wrappers):
         old = holder[key]
         if old.device != device:
-            names, context = old.__tensor_flatten__()
-            inner = {name: getattr(old, name) for name in names}
-            new = type(old).__tensor_unflatten__(inner, context, old.size(), old.stride())
+            new = map_inner(old, lambda inner: inner)
             holder[key] = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
 
 

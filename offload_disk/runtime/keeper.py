@@ -13,7 +13,7 @@ from torch._C import DisableTorchFunctionSubclass
 
 from offload_disk.errors import OffloadError
 from offload_disk.io import trim_heap
-from offload_disk.runtime.backward import SavingReferences
+from offload_disk.runtime.backward import SavingReferences, in_backward
 from offload_disk.runtime.value import CPU, Cell, Value, copy_at, is_borrowed, move, plain_mode
 from offload_disk.store import Extent, Memory, Store, phase_of
 
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 _SMALL = 1 << 20
 _LEAST_BACKLOG = 32 << 20
 _FILES_PER_REWRITE = 64
+_MOST_STAGING = 64 << 20
+_BUDGET_SHARES = 16  # the backlog and the write staging may each take one, on top of the plan
 _numbers = itertools.count()
 
 
@@ -40,15 +42,22 @@ class Keeper:
         self.touched = False  # a weight may no longer be where the plan has it
         self.closed = False
         self.failure: OffloadError | None = None  # why the last write was refused
+        self.arrived = 0  # bytes of new parameters that the plan has not seen
         self._backlog: weakref.WeakSet[Cell] = weakref.WeakSet()
-        self._backlog_limit = _LEAST_BACKLOG
+        self._backlog_bytes = 0  # or less, if a cell was written twice or has gone
+        self._nbytes = 0
         self._exposed: dict[Value, torch.Tensor] = {}
+
+    @property
+    def backlog_limit(self) -> int:
+        """The bytes of changed weights that may wait in RAM."""
+        return self._within_budget(max(_LEAST_BACKLOG, self._nbytes // _FILES_PER_REWRITE))
 
     def settled(self, nbytes: int) -> None:
         """The plan has placed every value of a component this large."""
-        self.touched = False
+        self.touched, self._nbytes = False, nbytes
+        self.arrived = self._backlog_bytes = 0
         self._backlog.clear()
-        self._backlog_limit = max(_LEAST_BACKLOG, nbytes // _FILES_PER_REWRITE)
         self._exposed.clear()
 
     def require_open(self, name: str) -> None:
@@ -86,7 +95,7 @@ class Keeper:
             value, key = cell.value, (self.number, cell.name, "read")
             stored = schedule.peek(value.extent)
             # A sweep over the model from outside a call, such as a save, is not worth learning.
-            if stored is None and (schedule.running or (schedule.has_run and value.nbytes <= _SMALL)):
+            if stored is None and (schedule.running or in_backward() or (schedule.has_run and value.nbytes <= _SMALL)):
                 stored = loan.enter_context(schedule.borrow(key, value.extent))
             with plain_mode():
                 if stored is None:
@@ -128,6 +137,7 @@ class Keeper:
     def expose(self, cell: Cell) -> torch.Tensor:
         """The cell's value for code that takes its address. It stays there until the model's next call."""
         with self.schedule.lock:
+            self.require_open(cell.name)
             if cell.bound is not None:
                 return cell.bound
             if cell.value not in self._exposed:
@@ -158,6 +168,8 @@ class Keeper:
                     f"The offloaded weight {old.name} cannot take the data of a meta, sparse or wrapper tensor. "
                     "Replace the parameter, or call close(restore=True) first."
                 )
+            if old.bound is not None and _is_same(tensor, old.bound):
+                return old
             tensor = tensor.detach().resolve_conj().resolve_neg()
             with plain_mode():  # a view of a slot or of a mapped file would not last
                 value = Value.of(copy_at(tensor, phase_of(tensor)) if is_borrowed(tensor) else tensor)
@@ -176,10 +188,12 @@ class Keeper:
         try:
             if self.spills:
                 self._backlog.add(cell)
+                self._backlog_bytes += value.extent.length
                 self._spill_backlog()
         except BaseException as error:
             if must_fit or not isinstance(error, OffloadError):
                 cell.value = old
+                self._backlog_bytes = max(0, self._backlog_bytes - value.extent.length)
                 self.failure = OffloadError(str(error)) if isinstance(error, OffloadError) else None
                 raise
             self.note_unspilled(error)
@@ -192,13 +206,13 @@ class Keeper:
         """Move those values that are in RAM to one spill file. Returns whether there were any."""
         extents = named_extents(cell for cell in cells if cell.value.in_memory)
         if extents:
-            self._move(extents, self.store.spill(extents))
+            self._move(extents, self._writer().spill(extents))
             trim_heap()
         return bool(extents)
 
     def stage(self, cells: Iterable[Cell], force: bool) -> bool:
         extents = named_extents(cell for cell in cells if not cell.value.in_memory)
-        staged = self.store.stage(extents, force) if extents else {}
+        staged = self._writer().stage(extents, force) if extents else {}
         self._move(extents, staged)
         return bool(staged)
 
@@ -214,7 +228,7 @@ class Keeper:
                     narrow = Value.of(self._read(Value(cell.value.extent, 0, casts), self.device))
                     cell.value = Value(narrow.extent, 0, cell.value.casts[len(casts) :])
             extents = named_extents(cell for cell in batch if cell.value.lossy_casts)
-            converted = self.store.convert(extents, casts, self.device) if extents else {}
+            converted = self._writer().convert(extents, casts, self.device) if extents else {}
             new = {extents[name]: extent for name, extent in converted.items()}
             for cell in batch:
                 if cell.value.extent in new:
@@ -222,7 +236,11 @@ class Keeper:
 
     def reclaim(self) -> None:
         """Give back the disk space of superseded values."""
-        self.relocate(self.store.reclaim([cell.value.extent for cell in self.cells if not cell.value.in_memory]))
+        try:
+            live = [cell.value.extent for cell in self.cells if not cell.value.in_memory]
+            self.relocate(self._writer().reclaim(live))
+        except OffloadError as error:  # what superseded them is safe by now
+            self.schedule.fallbacks.note("reclaim", f"Superseded spill data could not be reclaimed. {error}")
 
     def relocate(self, moves: Mapping[Extent, Extent]) -> None:
         for cell in list(self.cells) if moves else ():
@@ -230,21 +248,27 @@ class Keeper:
                 cell.value = cell.value.moved_to(moves[cell.value.extent])
                 self.touched = True
 
+    def _within_budget(self, nbytes: int) -> int:
+        budget = self.schedule.host_budget
+        return nbytes if budget is None else min(nbytes, max(budget // _BUDGET_SHARES, _SMALL))
+
+    def _writer(self) -> Store:
+        self.store.staging_bytes = self._within_budget(_MOST_STAGING)
+        return self.store
+
     def _move(self, old: Mapping[str, Extent], new: Mapping[str, Extent]) -> None:
         self.relocate({old[name]: extent for name, extent in new.items()})
 
     def _spill_backlog(self) -> None:
-        waiting = sorted((cell for cell in self._backlog if cell.value.in_memory), key=lambda cell: cell.name)
-        nbytes = sum(cell.value.extent.length for cell in waiting)
-        if nbytes < self._backlog_limit:
-            self.store.check_space(nbytes)
+        if self._backlog_bytes >= self.backlog_limit:
+            self._backlog_bytes = sum(cell.value.extent.length for cell in self._backlog if cell.value.in_memory)
+        if self._backlog_bytes < self.backlog_limit:
+            self.store.check_space(self._backlog_bytes)
             return
-        self.spill(waiting)
+        self.spill(sorted(self._backlog, key=lambda cell: cell.name))
         self._backlog.clear()
-        try:
-            self.reclaim()
-        except OffloadError as error:  # the write itself is safe by now
-            self.schedule.fallbacks.note("reclaim", f"Superseded spill data could not be reclaimed. {error}")
+        self._backlog_bytes = 0
+        self.reclaim()
 
     def _read(self, value: Value, device: torch.device) -> torch.Tensor:
         # Casts run where the plain model would have run them.
@@ -260,6 +284,10 @@ class Keeper:
                 return self._read(value, self.device)
             with self.schedule.borrow(key, value.extent) as stored:
                 return value.arrive(stored.detach(), self.device)
+
+
+def _is_same(left: torch.Tensor, right: torch.Tensor) -> bool:
+    return (left.dtype, left.device) == (right.dtype, right.device) and left.is_set_to(right)
 
 
 def named_extents(cells: Iterable[Cell]) -> dict[str, Extent]:

@@ -14,6 +14,7 @@ from offload_disk.runtime.value import Cell
 
 if TYPE_CHECKING:
     from offload_disk.runtime.component import Component
+    from offload_disk.runtime.survey import Survey
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
 
@@ -21,10 +22,26 @@ Convert = Callable[[torch.Tensor], torch.Tensor]
 def state_dict(component: "Component", method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with component.keeper.schedule.lock:
         component.keeper.require_open(component.settings.name)
-        state = method(*args, **kwargs)
+        with _inner_tensors_mapped(component.survey()):
+            state = method(*args, **kwargs)
         if not kwargs.get("keep_vars", len(args) > 2 and args[2]):
             take_snapshots(state)
         return state
+
+
+@contextmanager
+def _inner_tensors_mapped(found: "Survey") -> Iterator[None]:
+    """A wrapper tensor may take itself apart for a `state_dict`, and then knows only plain inner tensors."""
+    holders = {id(vars(holder[key])) for holder, key in found.wrappers}
+    inner = [part for part in found.parts if id(part.holder) in holders and isinstance(part.tensor, StandIn)]
+    try:
+        for part in inner:
+            assert isinstance(part.tensor, StandIn)
+            part.holder[part.key] = part.tensor.mapped()
+        yield
+    finally:
+        for part in inner:
+            part.holder[part.key] = part.tensor
 
 
 def load_state_dict(component: "Component", method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

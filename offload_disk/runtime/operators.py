@@ -20,6 +20,11 @@ OVERWRITERS = {aten.copy_, aten.fill_, aten.normal_, aten.uniform_, aten.zero_}
 
 RESHAPERS_IN_PLACE = {"as_strided_", "squeeze_", "swapaxes_", "swapdims_", "t_", "transpose_", "unsqueeze_"}
 
+BYPASSES = {"apply_", "data_ptr", "map_", "new", "new_tensor", "numpy", "set_", "tolist", "untyped_storage"}
+"""Methods that reach for the memory or the dispatch keys without passing through an operator."""
+
+# Autocast applies to the first five, and `torch.tensor` asks for the numbers with `__torch_dispatch__` turned off.
+_COMPUTING_DUNDERS = {"matmul", "rmatmul", "pow", "rpow", "rdiv", "bool", "complex", "float", "index", "int"}
 # Their schemas promise a new tensor and no write, but they return a view or update running statistics.
 _UNDECLARED = {"type_as", "batch_norm", "native_batch_norm", "instance_norm", "atleast_1d", "atleast_2d", "atleast_3d"}
 _WRITING_KEYWORDS = ("out", "inplace", "max_norm")
@@ -34,8 +39,8 @@ def only_computes(func: Callable[..., Any], kwargs: Mapping[str, Any]) -> bool:
 
 @lru_cache(maxsize=4096)
 def _only_computes(name: str, module: str | None) -> bool:
-    if name.startswith("__") and name.endswith("__"):
-        name = name[2:-2].replace("rmatmul", "matmul")
+    if name.startswith("__"):
+        return name.strip("_") in _COMPUTING_DUNDERS
     if name in _UNDECLARED or name.endswith("_") or (module or "").startswith("torch._ops"):
         return False
     if module in _FUNCTIONAL_MODULES:

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from offload_disk.errors import OffloadError
 from offload_disk.runtime.stand_in import StandIn
-from offload_disk.runtime.value import Cell
+from offload_disk.runtime.value import Cell, is_wrapper, plain_mode
 from offload_disk.store import Extent, SourceFile
 
 
@@ -99,28 +99,25 @@ def _snapshot(tensor: torch.Tensor, origin: _Origin) -> Snapshot:
     return snapshot
 
 
+def _read_only(tensor: torch.Tensor) -> torch.Tensor:
+    with torch.inference_mode():
+        return tensor.new_empty(0).set_(tensor)
+
+
 def take_snapshots(state: dict[str, Any]) -> None:
     """Replace the stand-ins in a `state_dict`. Tied weights share memory, as savers expect."""
     origins: dict[Cell, _Origin] = {}
-
-    def real(item: Any, outermost: bool) -> Any:
-        if isinstance(item, StandIn):
+    plain_only = any(map(is_wrapper, state.values()))  # the savers of wrapper tensors refuse other subclasses
+    with plain_mode():
+        for name, item in state.items():
+            if not isinstance(item, StandIn):
+                continue
             cell = item._cell
             if cell not in origins:
                 base = cell.keeper.map(cell)
                 origins[cell] = _Origin(cell, cell.value.extent, base, cell.edits, base._version)
             tensor = item.view_of(origins[cell].base)
             if item._original is not torch.nn.Parameter:
-                return item.dress(tensor)
-            return _snapshot(tensor, origins[cell]) if outermost else tensor
-        if isinstance(item, torch.Tensor) and hasattr(item, "__tensor_flatten__"):
-            names, context = item.__tensor_flatten__()
-            inner = {name: real(getattr(item, name), outermost=False) for name in names}
-            if any(inner[name] is not getattr(item, name) for name in names):
-                inner = {name: tensor.cpu() for name, tensor in inner.items()}
-                return type(item).__tensor_unflatten__(inner, context, item.size(), item.stride())  # type: ignore[attr-defined]
-        return item
-
-    with torch.inference_mode(False), torch.no_grad():
-        for name, item in state.items():
-            state[name] = real(item, outermost=True)
+                state[name] = item.dress(tensor)
+            else:
+                state[name] = _read_only(tensor) if plain_only else _snapshot(tensor, origins[cell])

@@ -29,6 +29,7 @@ from offload_disk.runtime.operators import aten
 from offload_disk.runtime.value import CPU, Cell, flat, is_dense
 
 OWN_ATTRIBUTES = ("_cell", "_whole", "_is_param")
+_MAY_ASSIGN = aten._has_compatible_shallow_copy_type.default
 set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
 
 
@@ -36,6 +37,7 @@ class StandIn(torch.Tensor):
     _cell: Cell
     _whole: bool  # it is the cell's value as it is, not a view of a part or in another shape
     _original: type[torch.Tensor] = nn.Parameter
+    _propagates = False  # the original class is also that of every result, as GGUF's is
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # accelerate and transformers make a parameter "of the same type" from a value.
@@ -78,6 +80,10 @@ class StandIn(torch.Tensor):
         """A real copy, on the onload device unless another is named."""
         return self.view_of(self._cell.keeper.copy(self._cell, device))
 
+    def mapped(self) -> torch.Tensor:
+        """A real CPU tensor to be read only, which takes no memory where a file can back it."""
+        return self.view_of(self._cell.keeper.map(self._cell))
+
     @property
     def data(self) -> torch.Tensor:
         return self.detach()
@@ -106,13 +112,27 @@ class StandIn(torch.Tensor):
         if func is torch._has_compatible_shallow_copy_type:
             return isinstance(args[0], StandIn)
         name = getattr(func, "__name__", "")
+        if name in operators.BYPASSES and isinstance(args[0], StandIn):  # called as `torch.Tensor.numpy(weight)`
+            return getattr(args[0], name)(*args[1:], **kwargs)
         if name in operators.RESHAPERS_IN_PLACE:
             args[0].data = getattr(args[0].data, name[:-1])(*args[1:], **kwargs)
             return args[0]
         if operators.only_computes(func, kwargs):
             return _compute(func, args, kwargs)
         with DisableTorchFunctionSubclass():
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+        if cls._propagates and args and isinstance(args[0], cls) and name != "__get__":
+            return tree_map_only(torch.Tensor, args[0]._of_my_class, result) if type(result) is not torch.Size else result
+        return result
+
+    def _of_my_class(self, tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(tensor, self._original) and type(tensor) is not StandIn:
+            return tensor
+        if not isinstance(tensor, StandIn):
+            return self.dress(tensor)
+        view = self.of(tensor._cell, tensor._meta())
+        vars(view).update(vars(self))
+        return view
 
     @classmethod
     @torch.compiler.disable
@@ -126,13 +146,13 @@ class StandIn(torch.Tensor):
     # What follows reaches for the memory without passing through an operator.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        twin = self.dress(self._cell.keeper.duplicate(self.fetch(CPU)))
+        twin = self.dress(self._cell.keeper.duplicate(self.fetch(CPU).clone()))  # aligned, as any copy is
         memo[id(self)] = twin
         vars(twin).update(copy.deepcopy(vars(twin), memo))
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.dress(self.view_of(self._cell.keeper.map(self._cell))).__reduce_ex__(protocol)
+        return self.dress(self.mapped()).__reduce_ex__(protocol)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"<offloaded {self._cell.name}: {tuple(self.shape)}, {self.dtype}, {self.device}>"
@@ -163,6 +183,20 @@ class StandIn(torch.Tensor):
     def apply_(self, function: Callable[..., Any]) -> torch.Tensor:
         return self.copy_(self.fetch().apply_(function))
 
+    def map_(self, other: torch.Tensor, function: Callable[..., Any]) -> torch.Tensor:
+        return self.copy_(self.fetch().map_(other.clone(), function))
+
+    def set_(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        whole = len(args) == 1 and isinstance(args[0], torch.Tensor)
+        self.data = args[0] if whole else self.new_empty(0).set_(*args, **kwargs)
+        return self
+
+    def new(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return self.new_empty(0).new(*args, **kwargs)
+
+    def new_tensor(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return self.new_empty(0).new_tensor(*args, **kwargs)
+
     def share_memory_(self) -> torch.Tensor:
         raise OffloadError(f"{self._cell.name} is offloaded and cannot be shared. Offload in each process instead.")
 
@@ -181,6 +215,7 @@ def stand_in_class(original: type[torch.Tensor]) -> type[StandIn]:
     }
     # Slots keep our attributes out of `__dict__`, which those libraries pass to the class as keywords.
     namespace |= {"__slots__": ("_cell", "_whole"), "_original": original}
+    namespace["_propagates"] = original.__torch_function__ is not torch._C._disabled_torch_function_impl
     return type(original.__name__, (StandIn, original), namespace)
 
 
@@ -204,8 +239,11 @@ def _compute(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any
             for stand_in, real in lent.values():
                 if result is real:
                     return stand_in
-                if torch._C._is_alias_of(result, real):
-                    return result.clone()
+                if torch._C._is_alias_of(result, real):  # a view that no schema declares, such as `einsum` may return
+                    if result.dtype != real.dtype:
+                        return result.clone()
+                    offset = stand_in.storage_offset() + result.storage_offset() - real.storage_offset()
+                    return stand_in.as_strided(result.shape, result.stride(), offset)
             return result
 
         args, kwargs = tree_map_only(StandIn, borrow, (args, kwargs))
@@ -236,6 +274,8 @@ def _dispatch(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     first = args[0] if args else None
     if op.is_view and operators.is_composite(op):  # under inference mode these arrive whole
         return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    if op is _MAY_ASSIGN:
+        return _may_assign(*args)
     if isinstance(first, StandIn):
         cell = first._cell
         if op.is_view and op not in (aten._conj.default, aten._neg_view.default):
@@ -250,6 +290,19 @@ def _dispatch(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         if torch.Tag.inplace_view in op.tags:
             raise OffloadError(f"{op} cannot change the offloaded weight {cell.name}. Assign to its `.data` instead.")
     return _run(op, args, kwargs)
+
+
+def _may_assign(target: torch.Tensor, new: torch.Tensor) -> bool:
+    """Torch asks this before `target.data = new`, which would copy a stand-in's empty shell."""
+    if isinstance(new, StandIn) and not isinstance(target, StandIn):
+        raise OffloadError(f"The offloaded weight {new._cell.name} cannot be a plain tensor's `.data`. Use a clone().")
+    with DisableTorchFunctionSubclass():
+        return _MAY_ASSIGN._op_dk(DispatchKey.CompositeImplicitAutograd, target, new)
+
+
+# Outside inference mode the question is answered before `__torch_dispatch__`, with an error that names nothing.
+_library = torch.library.Library("aten", "IMPL")
+_library.impl(_MAY_ASSIGN, _may_assign, "AutogradMeta")
 
 
 def _is_plain_cast(source: StandIn, kwargs: dict[str, Any]) -> bool:

@@ -10,7 +10,6 @@ import torch
 from torch import nn
 from torch._C import DisableTorchFunctionSubclass
 
-from offload_disk.errors import OffloadError
 from offload_disk.runtime.bound import BoundBuffer, BoundParameter
 from offload_disk.runtime.hooks import COMPILED_CALL
 from offload_disk.runtime.keeper import Keeper
@@ -67,18 +66,18 @@ class Part:
 class Survey:
     parts: list[Part] = field(default_factory=list)
     wrappers: list[tuple[dict[str, Any], str]] = field(default_factory=list)  # where wrapper tensors are
+    unloaded: list[str] = field(default_factory=list)  # on the meta device, as an adapter is until it is loaded
 
     def signature(self) -> list[Any]:
         """Equal for two surveys that would be planned and bound alike."""
-        return [
-            (part.name, part.role, id(part.holder), part.key)
-            + (
-                (part.cell.value.extent, part.cell.value.lossy_casts)
-                if part.cell
-                else (part.nbytes, part.tensor.device)
-            )
-            for part in self.parts
-        ]
+        return [(part.name, part.role, id(part.holder), part.key, *_stored(part)) for part in self.parts]
+
+
+def _stored(part: Part) -> tuple[Any, ...]:
+    """Widening is left out, also for a persisted weight: a new plan could evict that, which would write it."""
+    if part.cell is not None:
+        return part.cell.value.extent, part.cell.value.lossy_casts
+    return part.tensor.numel() if part.role is Role.STREAMABLE else part.nbytes, part.tensor.device
 
 
 class Watch:
@@ -119,10 +118,8 @@ def survey(root: nn.Module, keeper: Keeper, conventions: Conventions, stays: Cal
                 found.parts.append(Part(name, owner, holder, key, tensor, role, cls, tensor._cell))
             return
         if tensor.is_meta:
-            raise OffloadError(
-                f"{name} has no data: it is on the meta device. Load the model without a device_map that offloads, "
-                "and do not combine this with enable_sequential_cpu_offload."
-            )
+            found.unloaded.append(name)
+            return
         if type(tensor) not in _PLAIN:
             inner = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else None
             known = conventions.knows(type(tensor))

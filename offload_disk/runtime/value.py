@@ -4,12 +4,12 @@ A `Value` is an immutable tensor at rest. A `Cell` plays the part of a storage: 
 in the plain model share a cell, and an in-place write gives the cell a new value.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -154,6 +154,18 @@ def copy_at(tensor: torch.Tensor, phase: int) -> torch.Tensor:
     copy = allocate(tuple(tensor.shape), tensor.stride(), tensor.dtype, phase, tensor.device)
     flat(copy).copy_(flat(tensor.detach()))
     return copy
+
+
+def is_wrapper(tensor: object) -> bool:
+    """Whether it is made of inner tensors, as torchao's and quanto's weights are."""
+    return isinstance(tensor, torch.Tensor) and hasattr(tensor, "__tensor_flatten__")
+
+
+def map_inner(wrapper: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """A new wrapper around what `function` makes of each inner tensor."""
+    names, context = wrapper.__tensor_flatten__()
+    inner = {name: function(getattr(wrapper, name)) for name in names}
+    return type(wrapper).__tensor_unflatten__(inner, context, wrapper.size(), wrapper.stride())
 
 
 def is_borrowed(tensor: torch.Tensor) -> bool:
