@@ -56,7 +56,8 @@ def _deepspeed_pass(path: Path, buffer_bytes: int, request_bytes: int, threads: 
     size = path.stat().st_size
     started = time.perf_counter()
     for offset in range(0, size, buffer_bytes):
-        handle.async_pread(buffer, str(path), offset)
+        if handle.async_pread(buffer, str(path), offset):
+            raise PeerError(f"it refused the read at byte {offset}")
     handle.wait()
     return size / (time.perf_counter() - started)
 
