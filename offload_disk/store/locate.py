@@ -183,7 +183,10 @@ def _safetensors_files(paths: Sequence[Path]) -> list[Path]:
     """Each file once. The hub's cache keeps its files under names without a suffix, so only folders are filtered."""
     files: dict[Version, Path] = {}
     for path in map(Path, paths):
-        for file in sorted(path.glob("*.safetensors")) + sorted(path.glob("*/*.safetensors")) or [path]:
+        inside: list[Path] = []
+        with suppress(OSError):  # a process that dropped its privileges maps files that it may no longer see
+            inside = sorted(path.glob("*.safetensors")) + sorted(path.glob("*/*.safetensors"))
+        for file in inside or [path]:
             with suppress(OSError):
                 if stat.S_ISREG((status := file.stat()).st_mode):
                     files.setdefault(Version.of(status), file.absolute())
