@@ -13,6 +13,10 @@ _CPU_SHARE = 0.6  # when the activations are in RAM too
 _DEVICE_MARGIN = 0.05  # of the total, for fragmentation and workspaces outside torch's allocator
 _ACTIVATION_MARGIN = 1.25
 _WORTH_GROWING = 1.05
+_NEARLY = 1.25  # a longer prompt, say
+
+Size = tuple[int, ...]
+"""The elements of each input. In a sum, a prompt's embedding would hide that the latents have doubled."""
 
 
 def spare_host_memory(held: int, on_cpu: bool) -> int:
@@ -25,7 +29,7 @@ def spare_host_memory(held: int, on_cpu: bool) -> int:
 @dataclass
 class _Measurement:
     entry: Hashable
-    size: int
+    size: Size
     others: int  # the device memory in use that is not ours
     peak_before: int
 
@@ -36,13 +40,13 @@ class DeviceBudget:
     def __init__(self, device: StreamDevice, gauge: Gauge) -> None:
         self._device = device
         self._gauge = gauge
-        self._peaks: dict[Hashable, dict[int, int]] = {}  # entry point -> input size -> bytes
+        self._peaks: dict[Hashable, dict[Size, int]] = {}  # entry point -> input size -> bytes
         self._busy_needs: dict[Hashable, int] = {}
         self._measurement: _Measurement | None = None
         self.limit = self._usable() // 2
         self.residents = False
 
-    def adapt(self, entry: Hashable, size: int, busy: bool, planned: int) -> bool:
+    def adapt(self, entry: Hashable, size: Size, busy: bool, planned: int) -> bool:
         """Fit the limit to a call that is about to start. Returns whether a new plan is needed.
 
         Only the components that run most, the `busy` ones, raise the limit: the others would give the memory back
@@ -63,9 +67,9 @@ class DeviceBudget:
             self.limit, self.residents = limit, residents
         return changes
 
-    def begin(self, entry: Hashable, size: int) -> None:
+    def begin(self, entry: Hashable, size: Size) -> None:
         if self._estimate(entry, size) is None:
-            self._device.reset_peak()
+            self._device.reset_peak()  # torch keeps one peak, so the user's own reading of it starts again too
         others = self._device.allocated() - self._gauge.now
         self._measurement = _Measurement(entry, size, others, self._device.peak_allocated())
 
@@ -84,10 +88,12 @@ class DeviceBudget:
         free, total = self._device.free_and_total()
         return max(free + self._gauge.now - int(total * _DEVICE_MARGIN), 0)
 
-    def _estimate(self, entry: Hashable, size: int) -> int | None:
+    def _estimate(self, entry: Hashable, size: Size) -> int | None:
+        """From the measured calls that were no smaller, or nearly. Attention grows with the square at worst."""
         peaks = self._peaks.get(entry, {})
-        if larger := [known for known in peaks if known >= size]:
-            return peaks[min(larger)]
-        if peaks and size <= 1.25 * max(peaks):  # a longer prompt, say; attention grows with the square at worst
-            return int(peaks[max(peaks)] * (size / max(peaks)) ** 2)
-        return None
+        growths = ((_growth(known, size), peak) for known, peak in peaks.items() if len(known) == len(size))
+        return min((int(peak * growth**2) for growth, peak in growths if growth <= _NEARLY), default=None)
+
+
+def _growth(old: Size, new: Size) -> float:
+    return max([1.0, *(now / max(before, 1) for before, now in zip(old, new, strict=True))])

@@ -10,6 +10,7 @@ import torch
 
 from offload_disk.errors import Fallbacks
 from offload_disk.io import HostBuffer, Ticket, host_buffer
+from offload_disk.runtime.interrupts import uninterrupted
 
 
 def stream_module(device: torch.device) -> Any:
@@ -29,7 +30,8 @@ class StreamDevice:
             return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
 
     def host_buffer(self, nbytes: int, lock: bool) -> HostBuffer:
-        with torch.inference_mode(False):
+        # Ctrl-C just after pinning would unmap memory that is still registered.
+        with uninterrupted(), torch.inference_mode(False):
             return host_buffer(nbytes, lock=lock, device=self.device, fallbacks=self._fallbacks)
 
     def compute_stream(self) -> Any:

@@ -13,6 +13,7 @@ from offload_disk.io import BLOCK, Batch, Engine
 from offload_disk.plan import Footprint, Plan, Tier
 from offload_disk.runtime.conveyor import Conveyor, DeviceFill, Home
 from offload_disk.runtime.device import StreamDevice
+from offload_disk.runtime.interrupts import uninterrupted
 from offload_disk.runtime.layout import Chunk, Layout, round_up
 from offload_disk.runtime.route import Load, Route
 from offload_disk.runtime.slots import Views
@@ -67,7 +68,8 @@ class StreamRoute(Route[DeviceFill]):
         while self._registered:
             self.engine.unregister(self._registered.pop())
         super().drop_slots()
-        self._conveyor = self._arena = None
+        with uninterrupted():  # the staging is unpinned by a finalizer
+            self._conveyor = self._arena = None
 
     def start(self, load: Load, needed: bool) -> DeviceFill | None:
         self._place_waiting()
@@ -76,7 +78,9 @@ class StreamRoute(Route[DeviceFill]):
         if not needed and self._unplaced and waiting >= self._staging_bytes:
             return None
         if self._conveyor is None:
-            self._conveyor = Conveyor(self.device, self.engine, self.counters, self._allocate_staging())
+            staging = self._allocate_staging()
+            with uninterrupted():  # Ctrl-C inside `Thread.start` would lose the thread
+                self._conveyor = Conveyor(self.device, self.engine, self.counters, staging)
         if load not in self._chunks:
             chunks = load.layout.chunks(self._chunk_bytes)
             self._chunks[load] = [(c, self.engine.prepare(c.segments) if c.segments else None) for c in chunks]
@@ -149,7 +153,7 @@ class StreamRoute(Route[DeviceFill]):
                 self._mark_use()  # whoever held the range has queued kernels on it since
             if self._arena is None and self.ring.nbytes:
                 self._arena = self._register(self._allocate(self.ring.nbytes))
-            fill.at = self.ring.take(length, outer=load.outer, restart=load.first, anywhere=needed)
+            fill.at = self.take(load, length, needed)
             if fill.at is None and not needed:
                 return False
             if fill.at is None:

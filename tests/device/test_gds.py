@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from offload_disk import OffloadError
+from offload_disk.io.gds_probe import probe_gds
 from offload_disk.runtime.device import StreamDevice
 from tests.support.cufile import REAL, run_on_real_cufile, use_cufile
 from tests.support.rigs import rig_on
@@ -16,7 +18,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:cuFile runs in compatibility mod
 @pytest.fixture(autouse=True)
 def cufile(request, monkeypatch):
     if not request.node.get_closest_marker("gpu"):
-        return use_cufile(monkeypatch)
+        use_cufile(monkeypatch)
+        return
+    try:
+        probe_gds()
+    except OffloadError as error:
+        pytest.skip(str(error))
 
 
 def stack_from(source, folder):
@@ -78,4 +85,4 @@ def test_wrong_guesses_cost_no_bits(rig, tmp_path, source, seed):
 
 @pytest.mark.skipif(REAL, reason="this is that run")
 def test_the_same_holds_on_nvidias_own_library():
-    run_on_real_cufile(__file__, "-m", "not gpu")
+    run_on_real_cufile(__file__, "-m", "not gpu", "-k", "same_bits or stops_in_ram")

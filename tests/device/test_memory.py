@@ -146,7 +146,7 @@ class Hungry(Stack):
         super().__init__(**options)
         self.appetite = appetite
 
-    def forward(self, x):
+    def forward(self, x, prompt=None):
         return super().forward(x, after=lambda index, x: x.repeat(self.appetite, 1)[: len(x)].clone())
 
 
@@ -170,16 +170,17 @@ def test_auto_measures_the_first_pass_and_then_fills_the_device(simulated):
     assert len(simulated.gpu.steps("allocate")) == allocations
 
 
-def test_auto_gives_residents_up_when_the_input_grows(simulated):
-    model, small, large = Hungry(32, blocks=24), rows(16), rows(40)
+@pytest.mark.parametrize("prompt_rows", [0, 1000], ids=["alone", "beside a far larger prompt"])
+def test_auto_gives_residents_up_when_the_input_grows(simulated, prompt_rows):
+    model, small, large, prompt = Hungry(32, blocks=24), rows(16), rows(40), rows(prompt_rows)
     expected = model(large)
     offload = simulated.enable(model, max_device_memory="auto")
     leave_room(simulated.gpu, 20)
     for _ in range(2):
-        model(small)
+        model(small, prompt)
     before = resident(offload)
     for _ in range(3):
-        assert torch.equal(model(large), expected)
+        assert torch.equal(model(large, prompt), expected)
     assert 0 < resident(offload) < before
 
 

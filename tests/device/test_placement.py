@@ -42,6 +42,7 @@ def rig(request, tmp_path):
     rig.has_streams = request.param != "no streams"
     streams = streams_from(SimulatedGpu(1 << 30), second_device.NAME)
     with streams if request.param == "streams" else contextlib.nullcontext(), torch.no_grad():
+        rig.plain(Stack(blocks=1))(rows().to(rig.device))  # cuBLAS takes its workspace before any bytes are counted
         yield rig
         for offload in rig.offloads:
             offload.close()

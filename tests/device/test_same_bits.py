@@ -25,8 +25,15 @@ def checkpoint(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("source", ["memory", "checkpoint"])
-@pytest.mark.parametrize("level", ["block_level", "leaf_level"])
+@pytest.mark.parametrize(
+    ("level", "source"),
+    [
+        ("block_level", "memory"),
+        ("leaf_level", "checkpoint"),
+        pytest.param("block_level", "checkpoint", marks=pytest.mark.exhaustive),
+        pytest.param("leaf_level", "memory", marks=pytest.mark.exhaustive),
+    ],
+)
 @pytest.mark.parametrize("route", ROUTES)
 def test_each_route_gives_the_same_bits(rig, checkpoint, route, level, source):
     model = models.flux() if source == "memory" else FluxTransformer2DModel.from_pretrained(checkpoint)
@@ -120,7 +127,7 @@ def test_a_weight_kept_past_its_forward_is_not_refilled_under_a_kernel(rig):
 
 
 @pytest.mark.filterwarnings("ignore:No slot was free")
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(2, 25))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(1, 25))])
 @pytest.mark.parametrize("route", [*ROUTES, "mixed"])
 def test_wrong_guesses_cost_no_bits(rig, route, seed):
     wander(rig, Stack(), seed, **ROUTES.get(route, MIXED))
