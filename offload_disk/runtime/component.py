@@ -73,6 +73,7 @@ class Component:
     def refresh(self) -> bool:
         """Survey the model. Returns whether it needs a new plan."""
         self.conventions.check(self.module)
+        self.keeper.take_raw_writes(self.keeper.cells)
         self._take_survey()
         if self.found.unloaded and not self._method_hooks:
             raise OffloadError(

@@ -15,7 +15,7 @@ from offload_disk.errors import OffloadError
 from offload_disk.io import trim_heap
 from offload_disk.runtime.backward import SavingReferences, in_backward
 from offload_disk.runtime.value import CPU, Cell, Value, copy_at, is_borrowed, move, plain_mode
-from offload_disk.store import Extent, Memory, Store, phase_of
+from offload_disk.store import Extent, Memory, Store, bytes_of, phase_of
 
 if TYPE_CHECKING:
     from offload_disk.runtime.schedule import Schedule
@@ -46,7 +46,7 @@ class Keeper:
         self._backlog: weakref.WeakSet[Cell] = weakref.WeakSet()
         self._backlog_bytes = 0  # or less, if a cell was written twice or has gone
         self._nbytes = 0
-        self._exposed: dict[Value, torch.Tensor] = {}
+        self._exposed: dict[tuple[Cell, int], torch.Tensor] = {}  # by the number of edits that it shows
 
     @property
     def backlog_limit(self) -> int:
@@ -81,6 +81,7 @@ class Keeper:
             self.require_open(cell.name)
             if cell.bound is not None:
                 return move(copy_at(cell.bound, phase_of(cell.bound)), device or self.device)
+            self.take_raw_writes([cell])
             return self._read(cell.value, device or self.device)
 
     @contextmanager
@@ -92,6 +93,7 @@ class Keeper:
             if cell.bound is not None:
                 yield cell.bound
                 return
+            self.take_raw_writes([cell])
             value, key = cell.value, (self.number, cell.name, "read")
             stored = schedule.peek(value.extent)
             # A sweep over the model from outside a call, such as a save, is not worth learning.
@@ -123,6 +125,7 @@ class Keeper:
         """The cell's value on the CPU, backed by a file where that is possible."""
         with self.schedule.lock, plain_mode():
             self.require_open(cell.name)
+            self.take_raw_writes([cell])
             extent = cell.value.extent
             if cell.bound is not None or cell.value.casts:
                 return self.duplicate(self.copy(cell, CPU))
@@ -140,10 +143,26 @@ class Keeper:
             self.require_open(cell.name)
             if cell.bound is not None:
                 return cell.bound
-            if cell.value not in self._exposed:
-                self._exposed[cell.value] = self.map(cell) if self.device == CPU else self.copy(cell)
+            if (cell, cell.edits) not in self._exposed:
+                self._exposed[cell, cell.edits] = self.map(cell) if self.device == CPU else self.copy(cell)
                 self.touched = True
-            return self._exposed[cell.value]
+            return self._exposed[cell, cell.edits]
+
+    def take_raw_writes(self, cells: Iterable[Cell]) -> None:
+        """Keep what was written to these cells at an exposed address. No version shows that, only the bytes."""
+        if not self._exposed:
+            return
+        with self.schedule.lock, plain_mode():
+            exposed = {c: self._exposed[c, c.edits] for c in cells if (c, c.edits) in self._exposed and c.bound is None}
+            mapped = {str(id(cell)): tensor for cell, tensor in exposed.items() if tensor.device == CPU}
+            clean = self.store.locate(mapped) if mapped else {}
+            for cell, tensor in exposed.items():
+                if str(id(cell)) in clean or torch.equal(
+                    bytes_of(tensor), bytes_of(self._read(cell.value, self.device))
+                ):
+                    continue
+                self.commit(cell, Value.of(copy_at(tensor, phase_of(tensor))), must_fit=False)
+                self._exposed[cell, cell.edits] = tensor
 
     @contextmanager
     def edit(self, cell: Cell, blank: bool) -> Iterator[torch.Tensor]:

@@ -31,10 +31,21 @@ _WRITING_KEYWORDS = ("out", "inplace", "max_norm")
 _FUNCTIONAL_MODULES = ("torch.nn.functional", "torch.functional")
 
 
+def may_write(func: Callable[..., Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether the name or the keywords of a torch function say that it works in place."""
+    name = getattr(func, "__name__", "")
+    in_place = name.startswith(("__setitem", "__i")) if name.startswith("__") else name.endswith("_")
+    return in_place or _has_writing_keyword(kwargs)
+
+
 def only_computes(func: Callable[..., Any], kwargs: Mapping[str, Any]) -> bool:
     """Whether a torch function reads its tensors and returns new ones."""
-    writes = any(kwargs.get(key) is not None and kwargs[key] is not False for key in _WRITING_KEYWORDS)
-    return not writes and _only_computes(getattr(func, "__name__", ""), getattr(func, "__module__", None))
+    name, module = getattr(func, "__name__", ""), getattr(func, "__module__", None)
+    return not _has_writing_keyword(kwargs) and _only_computes(name, module)
+
+
+def _has_writing_keyword(kwargs: Mapping[str, Any]) -> bool:
+    return any(kwargs.get(key) is not None and kwargs[key] is not False for key in _WRITING_KEYWORDS)
 
 
 @lru_cache(maxsize=4096)

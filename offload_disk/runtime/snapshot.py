@@ -4,17 +4,19 @@ A plain `state_dict` shares memory with its model, and people write weights thro
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch._C import DisableTorchFunctionSubclass
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from offload_disk.errors import OffloadError
-from offload_disk.runtime.stand_in import StandIn
-from offload_disk.runtime.value import Cell, is_wrapper, plain_mode
-from offload_disk.store import Extent, SourceFile
+from offload_disk.runtime.operators import may_write
+from offload_disk.runtime.stand_in import StandIn, set_data
+from offload_disk.runtime.value import Cell, copy_at, is_wrapper, plain_mode
+from offload_disk.store import Extent, SourceFile, phase_of
 
 
 @dataclass(eq=False)
@@ -24,6 +26,16 @@ class _Origin:
     base: torch.Tensor
     edits: int
     version: int
+    borrowed: bool  # `base` is the RAM of a value, which must never change
+    snapshots: WeakValueDictionary[int, torch.Tensor] = field(default_factory=WeakValueDictionary)
+
+    def own_memory(self) -> None:
+        if self.borrowed:
+            with plain_mode(), DisableTorchFunctionSubclass():
+                storage = copy_at(self.base, phase_of(self.base)).untyped_storage()
+                for old in (*(s for s in self.snapshots.values() if torch._C._is_alias_of(s, self.base)), self.base):
+                    set_data(old, old.new_empty(0).set_(storage, old.storage_offset(), old.shape, old.stride()))
+            self.borrowed = False
 
     def check(self) -> None:
         if isinstance(self.extent.source, SourceFile):
@@ -46,7 +58,8 @@ class Snapshot(torch.Tensor):
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(issubclass(other, StandIn) for other in types):
             return StandIn.__torch_function__(func, types, args, kwargs)
-        origins = {leaf._origin for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Snapshot)}
+        kwargs = kwargs or {}
+        origins = _origins(args, kwargs)
 
         def keep_origin(result: torch.Tensor) -> torch.Tensor:
             for origin in origins:
@@ -56,8 +69,10 @@ class Snapshot(torch.Tensor):
 
         for origin in origins:
             origin.check()
+        for origin in _origins(args[:1], kwargs) if may_write(func, kwargs) else ():
+            origin.own_memory()
         with DisableTorchFunctionSubclass():
-            result = func(*args, **(kwargs or {}))
+            result = func(*args, **kwargs)
             if isinstance(result, torch.Tensor | list) or type(result) is tuple:
                 result = tree_map_only(torch.Tensor, keep_origin, result)
         for origin in origins:
@@ -70,7 +85,7 @@ class Snapshot(torch.Tensor):
 
     @data.setter
     def data(self, new: torch.Tensor) -> None:
-        torch._C.TensorBase.data.__set__(self, new)  # type: ignore[attr-defined]
+        set_data(self, new)
 
     def _plain(self) -> torch.Tensor:
         self._origin.check()
@@ -93,9 +108,14 @@ class Snapshot(torch.Tensor):
         return repr(self._plain())
 
 
+def _origins(*trees: Any) -> set[_Origin]:
+    return {leaf._origin for leaf in tree_leaves(trees) if isinstance(leaf, Snapshot)}
+
+
 def _snapshot(tensor: torch.Tensor, origin: _Origin) -> Snapshot:
     snapshot: Snapshot = tensor.as_subclass(Snapshot)
     snapshot._origin = origin
+    origin.snapshots[id(snapshot)] = snapshot
     return snapshot
 
 
@@ -115,7 +135,7 @@ def take_snapshots(state: dict[str, Any]) -> None:
             cell = item._cell
             if cell not in origins:
                 base = cell.keeper.map(cell)
-                origins[cell] = _Origin(cell, cell.value.extent, base, cell.edits, base._version)
+                origins[cell] = _Origin(cell, cell.value.extent, base, cell.edits, base._version, cell.value.in_memory)
             tensor = item.view_of(origins[cell].base)
             if item._original is not torch.nn.Parameter:
                 state[name] = item.dress(tensor)

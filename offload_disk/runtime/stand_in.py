@@ -122,7 +122,9 @@ class StandIn(torch.Tensor):
         with DisableTorchFunctionSubclass():
             result = func(*args, **kwargs)
         if cls._propagates and args and isinstance(args[0], cls) and name != "__get__":
-            return tree_map_only(torch.Tensor, args[0]._of_my_class, result) if type(result) is not torch.Size else result
+            return (
+                tree_map_only(torch.Tensor, args[0]._of_my_class, result) if type(result) is not torch.Size else result
+            )
         return result
 
     def _of_my_class(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -144,6 +146,11 @@ class StandIn(torch.Tensor):
             return _dispatch(op, args, kwargs)
 
     # What follows reaches for the memory without passing through an operator.
+
+    def __copy__(self) -> "StandIn":
+        twin = self.of(self._cell, self._meta())
+        vars(twin).update(vars(self))
+        return twin.requires_grad_(self.requires_grad)  # type: ignore[return-value]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         twin = self.dress(self._cell.keeper.duplicate(self.fetch(CPU).clone()))  # aligned, as any copy is
@@ -172,7 +179,7 @@ class StandIn(torch.Tensor):
         return np.array(self.numpy(), dtype=dtype, copy=copy)
 
     def __dlpack__(self, **kwargs: Any) -> Any:
-        return self.fetch().__dlpack__(**kwargs)
+        return self.view_of(self._cell.keeper.expose(self._cell)).__dlpack__(**kwargs)
 
     def data_ptr(self) -> int:
         return self.view_of(self._cell.keeper.expose(self._cell)).data_ptr()
@@ -282,6 +289,7 @@ def _dispatch(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
             views = op(*tree_map_only(StandIn, StandIn._meta, args), **kwargs)
             return tree_map_only(torch.Tensor, lambda view: StandIn.of(cell, view), views)
         if op is aten._to_copy.default and _is_plain_cast(first, kwargs):
+            cell.keeper.take_raw_writes([cell])
             return StandIn.of(Cell(cell.keeper, cell.name, cell.value.cast(kwargs["dtype"])))
         if op.overloadpacket in operators.METADATA_READERS:
             return op(first._meta(), *args[1:], **{**kwargs, "device": kwargs.get("device") or cell.keeper.device})

@@ -1,0 +1,66 @@
+"""Changing every weight never has the model in RAM, and a weight that is kept holds no slot."""
+
+import pytest
+import torch
+from torch import nn
+
+from offload_disk.runtime.stand_in import StandIn
+from offload_disk.store import writer
+from tests.support.models import noise
+from tests.support.pairs import Net
+
+pytestmark = pytest.mark.filterwarnings("error::offload_disk.errors.OffloadWarning")
+BUDGET = 4 << 20
+LAYER_BYTES = 4 * 256 * 512
+
+
+def bytes_in_ram(model):
+    return sum(w.nbytes for w in model.parameters() if not isinstance(w, StandIn) or w._cell.value.in_memory)
+
+
+def replace_module(block):
+    new = nn.Linear(256, 512)
+    block.up = new
+    new.weight.copy_(noise(512, 256))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda block: block.up.weight.mul_(2),
+        lambda block: setattr(block.up.weight, "data", block.up.weight * 2),
+        lambda block: setattr(block.up, "weight", nn.Parameter(block.up.weight * 2)),
+        replace_module,
+    ],
+    ids=["in place", "data", "parameter", "module"],
+)
+def test_changed_weights_leave_ram_before_the_next_call(make_pair, change, monkeypatch):
+    staging, host_buffer = [], writer.host_buffer
+    monkeypatch.setattr(writer, "host_buffer", lambda n, **options: staging.append(n) or host_buffer(n, **options))
+    pair = make_pair("memory-leaf", lambda: Net(width=256, blocks=10), max_host_memory=BUDGET)
+    resident = bytes_in_ram(pair.model)
+    for index in range(10):
+        pair.both(lambda model, index=index: change(model.blocks[index]))
+        assert bytes_in_ram(pair.model) - resident <= 3.1 * LAYER_BYTES
+    pair.check()
+    assert max(staging) <= BUDGET // 4
+
+
+class Keeping(nn.Linear):
+    def forward(self, x):
+        vars(self).setdefault("kept", [self.weight])
+        return nn.functional.linear(x, self.kept[0], self.bias)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_weight_that_is_kept_beyond_its_forward_stays_the_weight(make_pair, setup, mode):
+    def rewire(model):
+        for block in model.blocks:
+            block.up.__class__ = Keeping
+
+    pair = make_pair(setup, lambda: Net(blocks=5), before=rewire)
+    pair.agree(pair.run, mode)
+    pair.both(lambda model: model.blocks[0].up.kept[0].mul_(2), mode)
+    pair.both(lambda model: model.blocks[1].up.weight.mul_(2), mode)
+    pair.both(lambda model: setattr(model.blocks[2].up.weight, "data", model.blocks[2].up.weight + 1))
+    pair.check(mode)
