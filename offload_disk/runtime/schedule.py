@@ -246,15 +246,17 @@ class Schedule:
 
     def _apply(self, settings: Settings, joining: Mapping[Component, ComponentSettings]) -> None:
         if settings.io_backend not in (self.settings.io_backend, self.route.engine.name):
-            route = self._open_route(settings.io_backend, next(iter(joining.values())).disk_path)
-            self._shut_down()
-            self._start(route, self.prefetcher.order)
+            with uninterrupted():  # a finalizer runs once, however far it gets
+                route = self._open_route(settings.io_backend, next(iter(joining.values())).disk_path)
+                self._shut_down()
+                self._start(route, self.prefetcher.order)
         if settings.pin_residents != self.route.lock_residents:
             self.release()
             self.route.lock_residents = settings.pin_residents
         self.settings = settings
-        for component, component_settings in joining.items():
-            self._admit(component, component_settings)
+        with uninterrupted():
+            for component, component_settings in joining.items():
+                self._admit(component, component_settings)
         if settings.max_device_memory != "auto" or not isinstance(self.route, StreamRoute):
             self.device_budget = None
         elif self.device_budget is None:

@@ -9,6 +9,7 @@ import time
 import pytest
 import torch
 
+import offload_disk
 from tests.support.routes import WIDTH
 from tests.support.stacks import Stack
 
@@ -51,8 +52,8 @@ def interrupted(action, moment):
     return left < 0
 
 
-def strides(usual):
-    return pytest.mark.parametrize("stride", [usual, pytest.param(1, marks=pytest.mark.exhaustive)])
+def strides(usual, fine=1):
+    return pytest.mark.parametrize("stride", [usual, pytest.param(fine, marks=pytest.mark.exhaustive)])
 
 
 def sweep(stride, action, after, before=lambda: None):
@@ -121,7 +122,7 @@ def test_ctrl_c_at_any_moment_of_a_read_outside_a_call(make_case, stride):
     sweep(stride, lambda: case.model.blocks[1].linear.weight.sum(), lambda: check_sound(case), case.run)
 
 
-@strides(293)
+@strides(293, 19)
 @pytest.mark.parametrize("source", ["checkpoint", "spill"])
 @pytest.mark.parametrize("route", ["direct"], indirect=True)
 def test_ctrl_c_at_any_moment_of_enabling_leaves_the_model_plain_or_offloaded(make_case, source, stride):
@@ -153,9 +154,26 @@ def test_ctrl_c_at_any_moment_of_restoring_loses_no_weight(make_case, stride):
     sweep(stride, lambda: case.offload.close(restore=True), after, before)
 
 
-@strides(151)
+@strides(307, 17)
+@pytest.mark.parametrize("route", ["direct", "gpu"], indirect=True)
+def test_ctrl_c_at_any_moment_of_planning_anew(make_case, stride):
+    case = make_case(blocks=8, max_host_memory="400KB", io_backend="aio" if sys.platform == "linux" else "auto")
+
+    def before():
+        case.enable()
+        case.run()
+
+    def replan():
+        offload_disk.enable_group_offload(case.model, "cpu", offload_type="leaf_level", **other)
+
+    other = case.options | {"max_host_memory": None, "io_backend": "threads"}
+    sweep(stride, replan, lambda: check_sound(case), before)
+
+
+@strides(151, 7)
+@pytest.mark.parametrize("how", ["load_state_dict", "update"])
 @pytest.mark.parametrize("route", ["direct"], indirect=True)
-def test_ctrl_c_at_any_moment_of_load_state_dict_leaves_the_old_weights_or_the_new(make_case, stride):
+def test_ctrl_c_at_any_moment_of_replacing_weights_leaves_the_old_or_the_new(make_case, how, stride):
     case, other = make_case("spill", blocks=3), Stack(3, WIDTH, seed=1)
     state, either = other.state_dict(), (case.expected, other(case.inputs))
 
@@ -163,12 +181,13 @@ def test_ctrl_c_at_any_moment_of_load_state_dict_leaves_the_old_weights_or_the_n
         output = case.run()
         assert any(torch.equal(output, expected) for expected in either)
 
-    sweep(stride, lambda: case.model.load_state_dict(state), after, lambda: case.model.load_state_dict(case.weights))
+    write = case.offload.update if how == "update" else case.model.load_state_dict
+    sweep(stride, lambda: write(state), after, lambda: write(case.weights))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs pthread_kill")
 def test_a_storm_of_signals_whose_handler_raises(make_case):
-    """As a server's deadline does. Here a second one also strikes while the first is being cleaned up after."""
+    """As a server's deadline does, at moments that no count of calls reaches."""
     case, main, ended = make_case(blocks=3), threading.get_ident(), threading.Event()
 
     class Deadline(Exception):

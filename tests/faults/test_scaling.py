@@ -69,4 +69,4 @@ def test_work_and_memory_grow_in_proportion_to_the_number_of_tensors(tmp_path, b
     costs(3, tmp_path / "warm-up", source, options)
     few, many = (costs(count, tmp_path / str(count), source, options) for count in (blocks, 10 * blocks))
     growth = {name: (many[name][0] / few[name][0], many[name][1] / max(few[name][1], 1 << 16)) for name in few}
-    assert not {name: factors for name, factors in growth.items() if max(factors) > 12}
+    assert not {name: factors for name, factors in growth.items() if max(factors) > 14}

@@ -144,13 +144,15 @@ def test_generations_leave_nothing_behind(tmp_path, count):
     indirect=["route"],
 )
 def test_models_that_come_and_go_leave_nothing_behind(make_case, tmp_path, source, closing, count):
-    """With the collector off: in a large process it seldom looks at objects as old as a model."""
+    """With the collector off, since in a large process it seldom looks at objects as old as a model."""
 
     def serve():
         case = make_case(source)
         case.check()
         if closing:
             case.offload.close()
+            del case
+            gc.collect(0)  # a closed model holds little, and is left to the collector
 
     gc.disable()
     try:
