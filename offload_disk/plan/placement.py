@@ -5,7 +5,9 @@ embedding tables. The full size does not depend on how large the budget is, so a
 resident away.
 """
 
+import re
 from collections.abc import Callable, Iterable, Sequence
+from itertools import product
 
 from offload_disk.errors import ArgumentError
 from offload_disk.plan.grouping import Component, Piece, make_pieces, refine
@@ -21,6 +23,7 @@ OUTLIER = 1.25
 """Under a budget, a group this many times the typical one is not allowed to size the slots."""
 FEW_OUTLIERS = 4
 """More than these, all resident, would leave a long stretch of the run with nothing to read."""
+_EXPERT = re.compile(r"^(transformer|unet)_\d+$")
 
 
 class BudgetError(ArgumentError):
@@ -249,8 +252,16 @@ class _Planner:
             device_bytes=device,
             host_bytes=host,
             limits=limits,
-            step_components=tuple(c.model.name for c in self.components if c.model.uses == self.most_uses),
+            steps=self._steps(),
         )
+
+    def _steps(self) -> tuple[tuple[str, ...], ...]:
+        """Experts, which diffusers names `transformer` and `transformer_2`, take the steps in turn."""
+        roles: dict[str, list[str]] = {}
+        for model in (component.model for component in self.components):
+            if model.uses == self.most_uses:
+                roles.setdefault(_EXPERT.sub(r"\1", model.name), []).append(model.name)
+        return tuple(product(*roles.values()))
 
 
 def _typical_slot(pieces: list[Piece]) -> int:

@@ -4,7 +4,9 @@
 disk and a run of streamed groups stalls the compute. Walking the groups through the ring counts both.
 """
 
+import math
 from collections import deque
+from statistics import fmean
 
 from offload_disk.plan.records import Tier
 from offload_disk.plan.result import Plan
@@ -20,7 +22,14 @@ def predict_step(plan: Plan, disk_speed: float, bus_speed: float | None = None, 
     Speeds are in bytes per second, and a bus without one costs nothing. `compute_seconds` is a step with all
     weights resident; it is shared among the groups by their size.
     """
-    groups = [placed for placed in plan.groups if placed.component in plan.step_components]
+    bus_speed = bus_speed or math.inf
+    walked = fmean(_walk(plan, step, disk_speed, bus_speed, compute_seconds) for step in plan.steps)
+    # A ring that holds more than a step's reads starts with a lead that a few steps do not use up.
+    return max(walked, compute_seconds, plan.bytes_per_step / disk_speed, plan.bus_bytes_per_step / bus_speed)
+
+
+def _walk(plan: Plan, step: tuple[str, ...], disk_speed: float, bus_speed: float, compute_seconds: float) -> float:
+    groups = [placed for placed in plan.groups if placed.component in step]
     total = sum(placed.nbytes for placed in groups)
     if not total:
         return compute_seconds
@@ -38,11 +47,7 @@ def predict_step(plan: Plan, disk_speed: float, bus_speed: float | None = None, 
             if placed.tier in streamed:
                 ring.release(now)
         ends.append(now)
-    floor = max(
-        compute_seconds, plan.bytes_per_step / disk_speed, plan.bus_bytes_per_step / (bus_speed or float("inf"))
-    )
-    # A ring that holds more than a step's reads starts with a lead that a few steps do not use up.
-    return max(floor, (ends[-1] - ends[WARM_STEPS - 1]) / TIMED_STEPS)
+    return (ends[-1] - ends[WARM_STEPS - 1]) / TIMED_STEPS
 
 
 class _Ring:
@@ -70,8 +75,8 @@ class _Ring:
 class _Lanes:
     """When the disk, the bus and each staging chunk between them are idle again."""
 
-    def __init__(self, plan: Plan, disk_speed: float, bus_speed: float | None) -> None:
-        self._disk_speed, self._bus_speed = disk_speed, bus_speed or float("inf")
+    def __init__(self, plan: Plan, disk_speed: float, bus_speed: float) -> None:
+        self._disk_speed, self._bus_speed = disk_speed, bus_speed
         self._chunk = plan.chunk_bytes
         self._chunks = deque([0.0] * (plan.staging_bytes // plan.chunk_bytes if plan.chunk_bytes else 0))
         self._disk = self._bus = 0.0

@@ -23,7 +23,7 @@ class Plan:
     chunk_bytes: int
     device_bytes: int  # all that is held; 0 on the CPU
     host_bytes: int
-    step_components: tuple[str, ...]  # the most used: one call of each is a step
+    steps: tuple[tuple[str, ...], ...]  # the most used components, which a step calls once each: one set per expert
     limits: Limits = field(compare=False)  # what it was made for
 
     @property
@@ -31,8 +31,12 @@ class Plan:
         return self.limits.on_cpu
 
     @property
+    def step_components(self) -> frozenset[str]:
+        return frozenset(component for step in self.steps for component in step)
+
+    @property
     def bytes_per_step(self) -> int:
-        """What a step reads from disk."""
+        """What a step reads from disk, on average over the experts."""
         return self._per_step(Tier.DISK)
 
     @property
@@ -41,7 +45,8 @@ class Plan:
         return 0 if self.on_cpu else self._per_step(Tier.DISK, Tier.HOST)
 
     def _per_step(self, *tiers: Tier) -> int:
-        return sum(g.nbytes for g in self.groups if g.tier in tiers and g.component in self.step_components)
+        moved = (g.nbytes for step in self.steps for g in self.groups if g.tier in tiers and g.component in step)
+        return sum(moved) // len(self.steps)
 
     def __str__(self) -> str:
         return "\n".join([*_component_lines(self), "", *_summary_lines(self)])

@@ -5,7 +5,7 @@ import torch
 from diffusers import FluxTransformer2DModel
 from torch import nn
 
-from offload_disk.plan import BudgetError, Limits, Tier, make_plan
+from offload_disk.plan import BudgetError, Limits, Tier, make_plan, predict_step
 from tests.support.plans import KIB, MIB, Block, describe, layer, names, stack, table
 
 
@@ -177,3 +177,10 @@ def test_the_table_shows_each_components_tiers():
         "held      500 MB on the device, 800 MB of RAM",
         "per step  300 MB from disk, 900 MB to the device",
     ]
+
+
+def test_a_step_calls_one_of_two_experts_and_every_other_denoising_model():
+    blocks = {"controlnet": 1, "transformer": 2, "transformer_2": 4}
+    plan = make_plan([describe(stack(count, MIB), name, uses=30) for name, count in blocks.items()], cpu(None))
+    assert plan.bytes_per_step == (1 + (2 + 4) // 2) * MIB
+    assert predict_step(plan, disk_speed=MIB) == pytest.approx(4, rel=0.1)
