@@ -1,6 +1,6 @@
 """The flags that `run` and `plan` share. They are named after the arguments of `enable_group_offload`."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any
@@ -27,6 +27,10 @@ Dtypes = Annotated[
         "bf16, fp16 or fp32. Repeat it for single components, as in vae=fp32. Default: the checkpoint's.",
         metavar="[COMPONENT=]DTYPE",
     ),
+]
+Fp8 = Annotated[bool, model_option("Store and stream the denoiser in fp8.", "--fp8")]
+Config = Annotated[
+    str | None, model_option("The hub id or folder with the configs of a single file.", metavar="PIPELINE")
 ]
 Device = Annotated[
     str | None, offload_option("Where to compute. Default: the accelerator, else the CPU.", metavar="NAME")
@@ -61,14 +65,9 @@ def parse_dtypes(values: Sequence[str] | None) -> dict[str, torch.dtype]:
     return dtypes
 
 
-def usual_dtype(nbytes: Mapping[str, int]) -> torch.dtype:
-    """The dtype to compute in that converts the least, given a checkpoint's bytes by safetensors dtype."""
-    totals = dict.fromkeys((torch.float32, torch.bfloat16, torch.float16), 0)
-    for code, count in nbytes.items():
-        dtype = torch.bfloat16 if code.startswith("F8") else _DTYPES.get(code.lower())
-        if dtype is not None:
-            totals[dtype] += count
-    return max(totals, key=totals.__getitem__)
+def check_dtypes(dtypes: Collection[str], models: Collection[str]) -> None:
+    for component in dtypes:
+        check_name(component, {"default", *models}, "--dtype: the pipeline has no model")
 
 
 def check_name(name: str, known: Collection[str], problem: str) -> None:

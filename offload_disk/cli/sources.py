@@ -1,13 +1,11 @@
 """Turn what the user calls a model or a file into a path, downloading it if it is on the hub."""
 
-import glob
 import importlib
 import json
 import os
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +15,7 @@ from huggingface_hub import errors, hf_hub_download, snapshot_download
 
 from offload_disk.cli.failures import explained
 from offload_disk.errors import ArgumentError, OffloadError
-from offload_disk.store import Entry, read_header
+from offload_disk.store import read_header
 
 _INDEX = "model_index.json"
 WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".ckpt", ".bin", ".pt", ".pth")
@@ -71,7 +69,7 @@ def find(name: str, revision: str | None, flag: str) -> Path | str:
     """A path that exists, or the id of a repository. A single file on the hub is downloaded."""
     path = Path(name).expanduser()
     if name and path.exists():
-        return path
+        return path.parent if path.name == _INDEX else path
     match = _HUB_NAME.fullmatch(name)
     # Neither a mistyped path nor the name of a private folder is sent to the hub.
     if match is None or Path(path.parts[0]).exists() or match["repo"].endswith(WEIGHT_SUFFIXES):
@@ -86,6 +84,20 @@ def denoisers(checkpoint: Checkpoint) -> list[str]:
     return sorted(name for name in checkpoint.components if "transformer" in name or "unet" in name)
 
 
+def check_fp8(denoising: list[str]) -> None:
+    if not denoising:
+        raise ArgumentError("--fp8 is for a transformer or a UNet, and this pipeline has neither.")
+
+
+def model_classes(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The class of each component that has weights, as far as the libraries know it by that name."""
+    classes = {}
+    for name in checkpoint.components:
+        with suppress(OffloadError):  # older pipelines name processors that diffusers finds under their new names
+            classes[name] = component_class(checkpoint, name)
+    return {name: cls for name, cls in classes.items() if isinstance(cls, type) and issubclass(cls, torch.nn.Module)}
+
+
 def component_class(checkpoint: Checkpoint, name: str) -> Any:
     library, class_name = checkpoint.components[name]
     module = library if library.partition(".")[0] in ("diffusers", "transformers") else f"diffusers.pipelines.{library}"
@@ -98,39 +110,13 @@ def subfolder_of(folder: Path, name: str) -> Path:
     return folder / name if (folder / name).is_dir() else folder
 
 
-def check_variant(folder: Path, variant: str | None) -> None:
-    if variant is not None and not any(any(folder.glob(f"{sub}*.{glob.escape(variant)}[.-]*")) for sub in ("", "*/")):
-        raise ArgumentError(f"--variant: {folder} has no files of the variant {variant!r}.")
-
-
-def bytes_by_dtype(folder: Path, variant: str | None, components: Iterable[str]) -> Counter[str]:
-    """From the headers of the safetensors files that these components will load."""
-    total: Counter[str] = Counter()
-    for subfolder in {subfolder_of(folder, name) for name in components}:
-        files = list(subfolder.glob("*.safetensors"))
-        of_variant = [file for file in files if variant and f".{variant}" in file.name]
-        for file in of_variant or [file for file in files if file.name.count(".") == 1]:
-            total += file_bytes_by_dtype(file)
-    return total
-
-
-def file_bytes_by_dtype(file: Path) -> Counter[str]:
-    total: Counter[str] = Counter()
-    for entry in _header(file).values():
-        total[entry.dtype] += entry.length
-    return total
-
-
-def _header(file: Path) -> Mapping[str, Entry]:
-    return read_header(file) if file.suffix == ".safetensors" else {}
-
-
 def _usual_config(file: Path) -> str:
     """The repository whose configs diffusers takes for a checkpoint with these names and shapes."""
     from diffusers.loaders.single_file_utils import fetch_diffusers_config, load_single_file_checkpoint
 
     with explained(f"Cannot tell which model {file} is. Name its configs with --config"):
-        shapes = {name: torch.empty(entry.shape, device="meta") for name, entry in _header(file).items()}
+        header = read_header(file) if file.suffix == ".safetensors" else {}
+        shapes = {name: torch.empty(entry.shape, device="meta") for name, entry in header.items()}
         config = fetch_diffusers_config(shapes or load_single_file_checkpoint(str(file)))
     return str(config["pretrained_model_name_or_path"])
 

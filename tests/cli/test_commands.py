@@ -12,13 +12,13 @@ from offload_disk import cli
 from offload_disk.errors import OffloadWarning
 
 SHARED = """
-    --variant --revision --dtype --fp8 --device --max-device-memory --max-host-memory --offload-to-disk-path
-    --offload-type --num-blocks-per-group --persistence-threshold
+    --variant --revision --dtype --fp8 --config --device --max-device-memory --max-host-memory
+    --offload-to-disk-path --offload-type --num-blocks-per-group --persistence-threshold
 """
 FLAGS = {
     "run": f"""
         MODEL {SHARED} --prompt -p --prompts --negative-prompt --image --guidance --steps --size --frames --count --seed
-        --args --vae-tiling --output -o --fps --grid --trace --lora --denoiser --config --pipeline --exclude-modules
+        --args --vae-tiling --output -o --fps --grid --trace --lora --denoiser --pipeline --exclude-modules
         --stage-checkpoint --no-stage-checkpoint --io-backend
     """,
     "plan": f"MODEL {SHARED} --compute-seconds --disk-speed --bus-speed --json",

@@ -6,11 +6,14 @@ import pytest
 import torch
 from diffusers import DiffusionPipeline
 from huggingface_hub import constants
+from safetensors.torch import save_file
+from transformers import BitsAndBytesConfig, T5EncoderModel
 from typer.testing import CliRunner
 
 import offload_disk
 from offload_disk.cli import app
 from offload_disk.plan import bytes_by_place
+from offload_disk.store import read_header
 from tests.support import models
 
 
@@ -109,6 +112,25 @@ def test_a_variant_is_taken_where_a_component_has_it(folder):
     assert components["transformer"]["spill_bytes"] == 0 < components["vae"]["spill_bytes"]
 
 
+def test_a_single_file_is_planned_in_its_own_dtype(folder, tmp_path):
+    file = tmp_path / "whole.safetensors"
+    save_file(models.flux().to(torch.bfloat16).state_dict(), file)
+    components = planned(file, f"--config {folder}")["components"]
+    expected = planned(folder, "--dtype bf16")["components"]
+    assert {name: size_of(part) for name, part in components.items()} == {n: size_of(p) for n, p in expected.items()}
+    assert not any(part["spill_bytes"] for part in components.values())
+    assert "is a single file" in invoke(file, f"--config {folder} --variant fp16").stderr
+
+
+def test_a_quantized_checkpoint_is_planned_at_its_packed_size(folder, tmp_path):
+    config = BitsAndBytesConfig(load_in_4bit=True)
+    T5EncoderModel.from_pretrained(folder / "text_encoder_2", quantization_config=config).save_pretrained(tmp_path)
+    component = planned(tmp_path)["components"]["model"]
+    stored = read_header(tmp_path / "model.safetensors").values()
+    assert size_of(component) == sum(entry.length for entry in stored)
+    assert component["spill_bytes"] == 0
+
+
 def test_without_safetensors_files_the_spill_is_unknown(folder, tmp_path):
     shutil.copy(folder / "text_encoder_2" / "config.json", tmp_path)
     assert "not known for model" in invoke(tmp_path).stdout
@@ -140,10 +162,20 @@ def test_a_wrong_flag_gets_one_line(folder, flags, advice):
     assert advice in result.stderr and result.stderr.count("\n") == 1
 
 
+def test_a_renamed_processor_is_no_obstacle_but_an_unknown_model_is(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "old")
+    index = json.loads((copy / "model_index.json").read_text())
+    index["feature_extractor"] = ["transformers", "CLIPFeatureExtractor"]
+    (copy / "model_index.json").write_text(json.dumps(index))
+    assert "vae" in planned(copy)["components"]
+    (copy / "model_index.json").write_text(json.dumps(index | {"vae": ["diffusers", "FutureAutoencoder"]}))
+    assert "Cannot find the class of vae" in invoke(copy).stderr
+
+
 def test_what_is_no_model_gets_one_line(folder, tmp_path):
     assert "no file or folder" in invoke(tmp_path / "missing").stderr
     assert "no model_index.json and no config.json" in invoke(tmp_path).stderr
-    assert "single file" in invoke(tmp_path / "model.gguf").stderr
+    assert "no safetensors file on this machine" in invoke(tmp_path / "model.gguf").stderr
     (tmp_path / "config.json").write_text("{")
     assert "Cannot tell which model" in invoke(tmp_path).stderr
     shutil.copy(folder / "vae" / "config.json", tmp_path)

@@ -42,6 +42,7 @@ def checkpoints(tmp_path_factory):
     models.sd_pipeline().save_pretrained(folder / "sd")
     models.flux_pipeline().save_pretrained(folder / "flux")
     models.wan_pipeline(transformer_2=models.wan(1), boundary_ratio=0.9).save_pretrained(folder / "wan")
+    models.sd_pipeline().save_pretrained(folder / "half", variant="fp16")
     ddpm_pipeline().save_pretrained(folder / "ddpm")
     return folder
 
@@ -93,8 +94,18 @@ def test_the_image_is_the_plain_pipelines_and_the_summary_follows():
 
 
 def test_the_default_budgets_need_no_flag():
-    assert invoke(f"sd {SMALL}").exit_code == 0
+    assert invoke(f"sd/model_index.json {SMALL}").exit_code == 0
     assert Image.open("output.png").size == (16, 16)
+
+
+def test_a_device_budget_on_the_cpu_is_not_ignored_in_silence():
+    with pytest.warns(OffloadWarning, match="--max-device-memory is not used"):
+        run("ddpm --steps 1 --max-device-memory 4GB")
+
+
+def test_too_few_steps_for_the_strength_are_named():
+    Image.new("RGB", (16, 16)).save("start.png")
+    assert "leaves no whole step of --steps 1" in invoke("sd -p a --steps 1 --image start.png").stderr
 
 
 def test_an_unconditional_batch_is_saved_one_by_one_or_as_a_grid():
@@ -366,8 +377,13 @@ MISTAKES = {
     """sd -p a --steps 2 --args '{"num_inference_steps": 3}'""": "so does a flag",
     "sd -p a --image file": "Cannot read the image file",
     "sd -p a --dtype int8": "use bf16, fp16 or fp32",
-    "sd -p a --dtype vea=fp32": "no component 'vea'",
-    "sd -p a --exclude-modules unte": "Did you mean 'unet'?",
+    "sd -p a --dtype vea=fp32": "no model 'vea'. Did you mean 'vae'?",
+    "sd -p a --dtype scheduler=fp32": "no model 'scheduler'",
+    "sd -p a --guidance nan": "give a number",
+    "sd -p a --pipeline FluxPipeline": "needs text_encoder_2, tokenizer_2, transformer",
+    "sd -p a --device cpu --max-host-memory 1kB": "the least that can work",
+    "half -p a": "Use --variant fp16",
+    "sd -p a --exclude-modules vae,unte": "Did you mean 'unet'?",
     "sd -p a --variant fp16": "fp16",
     "sd -p a --config flux": "--config is for a single-file",
     "sd -p a --pipeline FluxPipline": "Did you mean 'FluxPipeline'?",

@@ -8,10 +8,10 @@ from typer.testing import CliRunner
 
 from offload_disk.api import dry_plan
 from offload_disk.cli import app
+from offload_disk.cli.headers import find_files
 from offload_disk.cli.options import parse_dtypes
 from offload_disk.cli.plan.forecast import Forecast, Speeds
-from offload_disk.cli.plan.headers import find_files
-from offload_disk.cli.plan.skeletons import build_skeletons
+from offload_disk.cli.skeletons import build_skeletons
 from offload_disk.plan import format_size
 from tests.support.architectures import FLUX_DEV, WAN_14B, write_configs
 
@@ -24,7 +24,7 @@ SPEEDS = Speeds(disk=3e9, bus=12e9, compute_seconds=None)
 )
 def test_the_recipes_are_what_the_planner_gives(heading, pipeline, tmp_path):
     section = PAGE.split(f"### {heading}\n")[1].split("\n#")[0]
-    files = find_files(str(write_configs(pipeline, tmp_path)), None)
+    files = find_files(str(write_configs(pipeline, tmp_path)), None, None)
     dtypes = parse_dtypes(re.findall(r"--dtype (\S+)", section))
     skeletons = {fp8: build_skeletons(files, None, dtypes, fp8 == "yes") for fp8 in ("no", "yes")}
 

@@ -11,10 +11,10 @@ import typer
 
 from offload_disk.api import check_options, dry_plan, resolve_device
 from offload_disk.cli import options
+from offload_disk.cli.headers import Files, find_files
 from offload_disk.cli.plan.forecast import Forecast, Speeds, with_more_memory
-from offload_disk.cli.plan.headers import Files, find_files
 from offload_disk.cli.plan.report import Report
-from offload_disk.cli.plan.skeletons import Skeleton, build_skeletons
+from offload_disk.cli.skeletons import Skeleton, build_skeletons
 from offload_disk.errors import ArgumentError
 from offload_disk.io import read_speed
 from offload_disk.plan import Plan, parse_size
@@ -26,11 +26,12 @@ def _timing(help: str, **more: Any) -> Any:
 
 
 def plan(
-    model: Annotated[str, typer.Argument(help="A hub id, or the folder of a pipeline or of one model.")],
+    model: Annotated[str, typer.Argument(help="A hub id, the folder of a pipeline or a model, or a single file.")],
     variant: options.Variant = None,
     revision: options.Revision = None,
     dtype: options.Dtypes = None,
-    fp8: Annotated[bool, options.model_option("Store and stream the denoiser in fp8.", "--fp8")] = False,
+    fp8: options.Fp8 = False,
+    config: options.Config = None,
     device: options.Device = None,
     max_device_memory: options.DeviceMemory = "auto",
     max_host_memory: options.HostMemory = "auto",
@@ -61,7 +62,7 @@ def plan(
     check_options(**layout, max_host_memory=max_host_memory)
     onload, device_budget = _choose_device(device, max_device_memory)
 
-    files = find_files(model, revision)
+    files = find_files(model, config, revision)
     skeletons = build_skeletons(files, variant, dtypes, fp8)
     make_plan = partial(dry_plan, {name: skeleton.module for name, skeleton in skeletons.items()}, onload, **layout)
     planned = make_plan(max_device_memory=device_budget, max_host_memory=max_host_memory)

@@ -49,6 +49,7 @@ class Call:
     takes_generator: bool
     count: int
     fps: int | None  # None for still images
+    doubt: str | None  # what some pipelines take and others fail on
 
 
 def parse_size(text: str | None) -> tuple[int, int] | None:
@@ -106,7 +107,12 @@ def make_call(pipeline_class: type, request: Request, has_prompt: bool) -> Call:
     fps = request.fps or setting("--fps") or _USUAL_FPS
     moves = is_video and setting("--frames") != 1
     count = setting("--count") or 1
-    return Call(keywords | {"output_type": "pil"}, "generator" in parameters, count, fps if moves else None)
+    steps = setting("--steps")
+    strength = keywords.get("strength", parameters["strength"].default) if "strength" in parameters else None
+    doubt = None
+    if isinstance(steps, int) and isinstance(strength, float) and steps * strength < 1:
+        doubt = f"a strength of {strength} leaves no whole step of --steps {steps}"
+    return Call(keywords | {"output_type": "pil"}, "generator" in parameters, count, fps if moves else None, doubt)
 
 
 def _parameters(pipeline_class: type) -> dict[str, inspect.Parameter]:

@@ -1,5 +1,7 @@
 """The flags of `run`, and the checks that need no weights: first those that need no import of diffusers either."""
 
+import math
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from offload_disk.api import check_options
+from offload_disk.api import check_options, resolve_device
 from offload_disk.cli import options
 from offload_disk.cli.options import model_option, offload_option
 from offload_disk.cli.run import arguments, outputs, pipelines
@@ -16,8 +18,8 @@ from offload_disk.cli.run.loras import parse_lora
 from offload_disk.cli.run.outputs import Job
 from offload_disk.cli.run.prompts import read_prompts
 from offload_disk.cli.run.ranks import Ranks, join_ranks
-from offload_disk.cli.sources import denoisers, find_checkpoint
-from offload_disk.errors import ArgumentError
+from offload_disk.cli.sources import check_fp8, denoisers, find_checkpoint
+from offload_disk.errors import ArgumentError, OffloadWarning
 from offload_disk.store import check_folder
 
 
@@ -55,16 +57,14 @@ def run(
     variant: options.Variant = None,
     revision: options.Revision = None,
     dtype: options.Dtypes = None,
-    fp8: Annotated[bool, model_option("Store and stream the denoiser in fp8.", "--fp8")] = False,
+    fp8: options.Fp8 = False,
     lora: Annotated[
         list[str] | None, model_option("A LoRA's file or hub id. Repeatable.", metavar="[COMPONENT=]LORA[:SCALE]")
     ] = None,
     denoiser: Annotated[
         list[str] | None, model_option("Take the denoiser from this GGUF or single file.", metavar="[COMPONENT=]FILE")
     ] = None,
-    config: Annotated[
-        str | None, model_option("The hub id or folder with the configs of a single file.", metavar="PIPELINE")
-    ] = None,
+    config: options.Config = None,
     pipeline: Annotated[str | None, model_option("Another pipeline class of diffusers.", metavar="CLASS")] = None,
     device: options.Device = None,
     max_device_memory: options.DeviceMemory = "auto",
@@ -86,6 +86,9 @@ def run(
         raise ArgumentError("Give either --prompt or --prompts.")
     if not 0 <= seed < 2**64:
         raise ArgumentError(f"--seed must be from 0 to {2**64 - 1}, not {seed}.")
+    if guidance is not None and not math.isfinite(guidance):
+        raise ArgumentError(f"--guidance {guidance}: give a number, such as 3.5.")
+    excluded = [name.strip() for names in exclude_modules or () for name in names.split(",")]
     texts = None if prompts is None else read_prompts(prompts)
     request = arguments.Request(
         negative_prompt, image, guidance, steps, arguments.parse_size(size), frames, fps, count,
@@ -104,17 +107,20 @@ def run(
             "offload_type": offload_type,
             "num_blocks_per_group": num_blocks_per_group,
             "persistence_threshold": persistence_threshold,
-            "exclude_modules": exclude_modules,
+            "exclude_modules": excluded,
             "stage_checkpoint": stage_checkpoint,
             "io_backend": io_backend,
         }
         check_options(**offload_options)
+        if max_device_memory.lower() != "auto" and resolve_device(offload_options["onload_device"]).type == "cpu":
+            message = "This run computes on the CPU, so --max-device-memory is not used. --max-host-memory limits RAM."
+            warnings.warn(message, OffloadWarning, stacklevel=1)
         checkpoint = find_checkpoint(model, config, revision)
-        for component in exclude_modules or ():
+        for component in excluded:
             options.check_name(component, checkpoint.components, "--exclude-modules: the pipeline has no component")
         denoiser_files = pipelines.find_denoiser_files(denoiser or (), checkpoint)
-        if fp8 and not denoisers(checkpoint):
-            raise ArgumentError("--fp8 is for a transformer or a UNet, and this pipeline has neither.")
+        if fp8:
+            check_fp8(denoisers(checkpoint))
         if fp8 and any(file.suffix == ".gguf" for file in denoiser_files.values()):
             raise ArgumentError("A GGUF denoiser is quantized already. Leave out --fp8.")
         loras = [parse_lora(text) for text in lora or ()]

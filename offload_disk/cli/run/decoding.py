@@ -8,12 +8,17 @@ from typing import Any
 
 import torch
 
-from offload_disk.errors import OffloadWarning
+from offload_disk.errors import ArgumentError, OffloadWarning
 
 
 def can_tile(vae: Any) -> bool:
     # diffusers gives `enable_tiling` to every autoencoder, and this attribute to those where it works.
     return hasattr(vae, "enable_tiling") and hasattr(vae, "use_tiling")
+
+
+def check_tiling(pipe: Any) -> None:
+    if not can_tile(getattr(pipe, "vae", None)):
+        raise ArgumentError(f"--vae-tiling: this {type(pipe).__name__} has no VAE that decodes in tiles.")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -11,15 +11,17 @@ import torch
 
 from offload_disk.api import Offload, enable_group_offload, record_timeline
 from offload_disk.cli.failures import explained
+from offload_disk.cli.headers import local_files
 from offload_disk.cli.run import outputs, pipelines
 from offload_disk.cli.run.arguments import Call
-from offload_disk.cli.run.decoding import can_tile, is_out_of_memory, retry_in_tiles
+from offload_disk.cli.run.decoding import can_tile, check_tiling, is_out_of_memory, retry_in_tiles
 from offload_disk.cli.run.outputs import Frames, Job
 from offload_disk.cli.run.pipelines import Recipe
 from offload_disk.cli.run.ranks import Ranks
+from offload_disk.cli.run.rehearsal import rehearse
 from offload_disk.cli.run.summary import summarize
-from offload_disk.cli.sources import check_variant, denoisers
-from offload_disk.errors import ArgumentError, OffloadError
+from offload_disk.cli.sources import denoisers, model_classes
+from offload_disk.errors import OffloadError
 from offload_disk.integrations.loading import low_memory_loading
 
 
@@ -58,14 +60,14 @@ def generate(settings: Settings, jobs: Sequence[Job], ranks: Ranks) -> str | Non
 def _set_up(settings: Settings, first_job: Job) -> tuple[Any, Offload]:
     recipe = settings.recipe
     folder = recipe.checkpoint.download(recipe.variant, without=list(recipe.denoiser_files))
-    check_variant(folder, recipe.variant)
-    if (empty_pipe := pipelines.without_weights(recipe, folder)) is not None:
-        _check_tiling(empty_pipe, settings)
-        pipelines.check_inputs(empty_pipe, _keywords(settings, first_job))
+    files = local_files(recipe.checkpoint, folder, recipe.denoiser_files)
+    files.check_variant(model_classes(recipe.checkpoint), recipe.variant)
+    rehearse(recipe, files, _keywords(settings, first_job), settings.offload_options, settings.vae_tiling)
 
     with low_memory_loading(settings.offload_options["offload_to_disk_path"]):
-        pipe = pipelines.load(recipe, folder)
-    _check_tiling(pipe, settings)
+        pipe = pipelines.load(recipe, files)
+    if settings.vae_tiling:
+        check_tiling(pipe)
     offload = enable_group_offload(pipe, **settings.offload_options)
     if settings.fp8:
         # After offloading, the cast goes from file to file.
@@ -76,11 +78,6 @@ def _set_up(settings: Settings, first_job: Job) -> tuple[Any, Offload]:
     elif can_tile(getattr(pipe, "vae", None)):
         retry_in_tiles(pipe.vae, offload.release)
     return pipe, offload
-
-
-def _check_tiling(pipe: Any, settings: Settings) -> None:
-    if settings.vae_tiling and not can_tile(getattr(pipe, "vae", None)):
-        raise ArgumentError(f"--vae-tiling: this {type(pipe).__name__} has no VAE that decodes in tiles.")
 
 
 def _keywords(settings: Settings, job: Job) -> dict[str, Any]:
@@ -95,7 +92,8 @@ def _keywords(settings: Settings, job: Job) -> dict[str, Any]:
 
 def _call(pipe: Any, settings: Settings, job: Job) -> list[Frames]:
     torch.manual_seed(settings.seed)  # for the noise that some pipelines draw without the generator
-    with explained(f"{type(pipe).__name__} failed"):
+    doubt = settings.call.doubt
+    with explained(f"{type(pipe).__name__} failed{f', perhaps because {doubt}' if doubt else ''}"):
         try:
             results = pipe(**_keywords(settings, job))[0]
         except (RuntimeError, MemoryError) as error:

@@ -1,7 +1,6 @@
-"""Choose the pipeline's class, try its arguments on a copy without weights, and load it."""
+"""Choose the pipeline's class, and load it."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,18 +8,11 @@ from typing import Any
 import torch
 
 from offload_disk.cli.failures import explained
-from offload_disk.cli.options import check_name, usual_dtype
+from offload_disk.cli.headers import Files
+from offload_disk.cli.options import check_dtypes, check_name
 from offload_disk.cli.run.arguments import takes_image
 from offload_disk.cli.run.loras import Lora, check_loras, load_loras, split_component
-from offload_disk.cli.sources import (
-    Checkpoint,
-    bytes_by_dtype,
-    component_class,
-    denoisers,
-    file_bytes_by_dtype,
-    find,
-    subfolder_of,
-)
+from offload_disk.cli.sources import Checkpoint, component_class, denoisers, find, model_classes
 from offload_disk.errors import ArgumentError, OffloadError
 
 
@@ -35,11 +27,18 @@ class Recipe:
     denoiser_files: dict[str, Path]  # by component
     loras: Sequence[Lora]
 
+    @property
+    def expected(self) -> set[str]:
+        """The components that the class takes."""
+        return set(self.pipeline_class._get_signature_keys(self.pipeline_class)[0])
+
     def check(self) -> None:
-        for component in self.dtypes.keys() - {"default"}:
-            check_name(component, self.checkpoint.components, "--dtype: the pipeline has no component")
-        if self.checkpoint.single_file is not None and self.variant is not None:
-            raise ArgumentError("--variant chooses among the files of a folder, and this checkpoint is a single file.")
+        check_dtypes(self.dtypes, model_classes(self.checkpoint))
+        cls = self.pipeline_class
+        missing = self.expected - self.checkpoint.index.keys() - set(cls._optional_components)
+        if missing and not cls._load_connected_pipes:  # those come from the repositories that the model card names
+            names = ", ".join(sorted(missing))
+            raise ArgumentError(f"{cls.__name__} needs {names}, which {self.checkpoint.configs} does not have.")
         check_loras(self.loras, self.pipeline_class, self.checkpoint.components)
 
 
@@ -77,53 +76,9 @@ def choose_class(checkpoint: Checkpoint, name: str | None, has_image: bool) -> A
     return chosen
 
 
-def without_weights(recipe: Recipe, folder: Path) -> Any:
-    """The pipeline with its models on the meta device, or None if it cannot be built so."""
-    # This serves early errors only. Whatever goes wrong here, the real load either works or reports it.
-    with suppress(Exception):
-        models = {}
-        for name in recipe.checkpoint.components:
-            cls = component_class(recipe.checkpoint, name)
-            if issubclass(cls, torch.nn.Module):
-                where = subfolder_of(folder, name)
-                with torch.device("meta"):
-                    if hasattr(cls, "load_config"):
-                        models[name] = cls.from_config(cls.load_config(where))
-                    else:
-                        models[name] = cls(cls.config_class.from_pretrained(where))
-        return recipe.pipeline_class.from_pretrained(folder, **models)
-    return None
-
-
-class _Checked(Exception):
-    """Ends a trial call once the pipeline has seen its arguments."""
-
-
-def check_inputs(empty_pipe: Any, keywords: dict[str, Any]) -> None:
-    """Have the pipeline refuse now what it would refuse after loading. Each passes `check_inputs` its own way."""
-    check = getattr(empty_pipe, "check_inputs", None)
-    if check is None:
-        return
-
-    def check_and_stop(*args: Any, **kwargs: Any) -> None:
-        try:
-            check(*args, **kwargs)
-        except (ValueError, TypeError) as error:
-            raise ArgumentError(f"{type(empty_pipe).__name__} refuses these arguments: {error}") from None
-        raise _Checked
-
-    empty_pipe.check_inputs = check_and_stop
-    try:
-        empty_pipe(**keywords)
-    except ArgumentError:
-        raise
-    except Exception:  # `_Checked`, or the pipeline has used its empty models before it checked anything
-        return
-
-
-def load(recipe: Recipe, folder: Path) -> Any:
-    checkpoint = recipe.checkpoint
-    dtypes = {"default": _checkpoint_dtype(recipe, folder)} | recipe.dtypes
+def load(recipe: Recipe, found: Files) -> Any:
+    checkpoint, folder = recipe.checkpoint, found.folder
+    dtypes = {"default": found.usual_dtype(model_classes(checkpoint), recipe.variant)} | recipe.dtypes
     files = recipe.denoiser_files
     if checkpoint.single_file is not None:
         # diffusers loads a single file in one dtype, so a component that differs is loaded by itself.
@@ -170,14 +125,3 @@ def _load_component(checkpoint: Checkpoint, name: str, file: Path, folder: Path,
         return cls.from_single_file(
             str(file), config=str(folder), subfolder=subfolder, dtype=dtype, quantization_config=quantization
         )
-
-
-def _checkpoint_dtype(recipe: Recipe, folder: Path) -> torch.dtype:
-    checkpoint = recipe.checkpoint
-    if checkpoint.single_file is None:
-        nbytes = bytes_by_dtype(folder, recipe.variant, checkpoint.components.keys() - recipe.denoiser_files.keys())
-    else:
-        nbytes = file_bytes_by_dtype(checkpoint.single_file)
-    for file in recipe.denoiser_files.values():
-        nbytes += file_bytes_by_dtype(file)
-    return usual_dtype(nbytes)

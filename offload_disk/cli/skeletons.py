@@ -9,11 +9,13 @@ from typing import Any
 import torch
 
 from offload_disk.cli.failures import explained
-from offload_disk.cli.options import check_name, usual_dtype
-from offload_disk.cli.plan.headers import Files, Stored, bytes_by_dtype
-from offload_disk.cli.sources import component_class, denoisers, find_checkpoint, subfolder_of
+from offload_disk.cli.headers import Files, Stored, bytes_by_dtype
+from offload_disk.cli.options import check_dtypes
+from offload_disk.cli.sources import check_fp8, component_class, denoisers, find_checkpoint, model_classes, subfolder_of
 from offload_disk.errors import ArgumentError
 from offload_disk.store.header import DTYPE_CODES
+
+_PACKED = ("U8", "I8", "I32", "F8_E4M3", "F8_E5M2")
 
 
 @dataclass(frozen=True)
@@ -22,37 +24,37 @@ class Skeleton:
     dtype: torch.dtype  # to compute in
     files: list[str]
     spill_bytes: int | None  # None: there is no safetensors file to compare with
+    quantized: bool  # by its config or its format. Loading decides its weights' sizes, and `module` only guesses.
 
 
 def build_skeletons(
     files: Files, variant: str | None, dtypes: dict[str, torch.dtype], fp8: bool
 ) -> dict[str, Skeleton]:
     """By component. `dtypes` is by component too, with "default" for all others."""
-    if variant is not None and files.weight_files:
-        check_name(variant, files.variants(), "--variant: the checkpoint has no variant")
     classes, denoising = _find_models(files.folder)
-    for component in dtypes.keys() - {"default"}:
-        check_name(component, classes, "--dtype: the pipeline has no model")
-    if fp8 and not denoising:
-        raise ArgumentError("--fp8 is for a transformer or a UNet, and this pipeline has neither.")
-
-    folders = {name: subfolder_of(files.folder, name) for name in classes}
-    names = {name: files.names(folders[name].relative_to(files.folder).as_posix(), variant) for name in classes}
-    stored = {name: files.stored(names[name]) for name in classes}
-    default = dtypes.get("default") or usual_dtype(bytes_by_dtype(w for part in stored.values() for w in part.values()))
+    files.check_variant(classes, variant)
+    check_dtypes(dtypes, classes)
+    if fp8:
+        check_fp8(denoising)
+    default = dtypes.get("default") or files.usual_dtype(classes, variant)
 
     skeletons = {}
     for name, cls in classes.items():
-        dtype = dtypes.get(name, default)
-        with explained(f"Cannot build {name} from its config in {folders[name]}"):
-            module = _build(cls, folders[name])
+        dtype, folder, names = dtypes.get(name, default), subfolder_of(files.folder, name), files.names(name, variant)
+        with explained(f"Cannot build {name} from its config in {folder}"):
+            module = _build(cls, folder)
+            quantized = bool(json.loads((folder / "config.json").read_bytes()).get("quantization_config"))
+        stored = files.stored(names)
         _cast(module, dtype)
-        spill = _converted_bytes(module, stored[name]) if stored[name] else None
+        if quantized:
+            _pack(module, stored)
+        spill = _converted_bytes(module, stored) if stored else None
         if fp8 and name in denoising:
             module.enable_layerwise_casting(torch.float8_e4m3fn)
             if spill is not None:
                 spill += sum(weight.nbytes for _, weight in _weights(module) if weight.dtype == torch.float8_e4m3fn)
-        skeletons[name] = Skeleton(module, dtype, names[name], spill)
+        is_gguf = name in files.apart and files.apart[name].suffix == ".gguf"
+        skeletons[name] = Skeleton(module, dtype, names, spill, quantized or is_gguf)
     return skeletons
 
 
@@ -60,8 +62,11 @@ def _find_models(folder: Path) -> tuple[dict[str, Any], list[str]]:
     """The class of each component that is a model, and which of them denoise. A lone model is named "model"."""
     if (folder / "model_index.json").is_file():
         checkpoint = find_checkpoint(str(folder), None, None)
-        classes = {name: component_class(checkpoint, name) for name in checkpoint.components}
-        return {name: cls for name, cls in classes.items() if issubclass(cls, torch.nn.Module)}, denoisers(checkpoint)
+        # A model that this diffusers does not know must be an error, and not be left out of the plan.
+        for name in checkpoint.components:
+            if (folder / name / "config.json").is_file():
+                component_class(checkpoint, name)
+        return model_classes(checkpoint), denoisers(checkpoint)
     if not (folder / "config.json").is_file():
         raise ArgumentError(
             f"{folder} has no model_index.json and no config.json. Name a pipeline or one of its models."
@@ -105,6 +110,17 @@ def _cast(module: torch.nn.Module, dtype: torch.dtype) -> None:
         kept.update(getattr(module, "_keep_in_fp32_modules", None) or ())
     for name, weight in _weights(module):
         weight.data = weight.data.to(dtype if kept.isdisjoint(name.split(".")) else torch.float32)
+
+
+def _pack(module: torch.nn.Module, stored: dict[str, Stored]) -> None:
+    """A quantized weight takes what is stored under its name, and under names made from it for scales and the like."""
+    packed = {name for name, entry in stored.items() if entry.dtype in _PACKED}
+    for name, weight in _weights(module):
+        parent, _, leaf = name.rpartition(".")
+        parts = [key for key in stored if key == name or key.startswith((f"{name}.", f"{parent}._{leaf}_"))]
+        if not packed.isdisjoint(parts):
+            nbytes = sum(stored[key].nbytes for key in parts)
+            weight.requires_grad_(False).data = torch.empty(nbytes, dtype=torch.uint8, device="meta")
 
 
 def _converted_bytes(module: torch.nn.Module, stored: dict[str, Stored]) -> int:
