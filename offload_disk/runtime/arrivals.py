@@ -5,6 +5,7 @@ merging a LoRA into a 4-bit model does, would by then have the whole model in me
 """
 
 import weakref
+from collections.abc import Hashable
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -42,7 +43,7 @@ def _listen() -> None:
 
 
 def _on_assignment(module: nn.Module, name: str, new: nn.Module | nn.Parameter | None) -> None:
-    if torch.compiler.is_compiling() or new is None or type(module).__hash__ is None or module not in _owners:
+    if torch.compiler.is_compiling() or new is None or not isinstance(module, Hashable) or module not in _owners:
         return
     component = _owners[module]()
     if component is None or component.keeper.closed or not component.keeper.spills:
@@ -53,6 +54,8 @@ def _on_assignment(module: nn.Module, name: str, new: nn.Module | nn.Parameter |
         if keeper.arrived >= keeper.backlog_limit and not keeper.schedule.running:
             keeper.arrived = 0
             _spill_arrivals(component)
+        if isinstance(new, nn.Module):
+            _owners.update({added: _owners[module] for added in new.modules() if added not in _owners})
         weights = new.parameters() if isinstance(new, nn.Module) else [new]
         keeper.arrived += sum(w.numel() * w.element_size() for w in weights if not isinstance(w, StandIn) and _real(w))
 

@@ -14,14 +14,13 @@ from torch import nn
 from torch._C import DisableTorchFunctionSubclass
 
 from offload_disk.runtime.backward import SavingReferences, as_used, forget_autocast_copies
-from offload_disk.runtime.bound import BoundBuffer, BoundParameter, stand_down
+from offload_disk.runtime.bound import UNWATCHED, BoundBuffer, stand_down
 from offload_disk.runtime.route import Load
 from offload_disk.runtime.stand_in import StandIn
 from offload_disk.runtime.value import Cell, Value, copy_at, plain_mode
 from offload_disk.store import Extent, phase_of
 
 _make = torch.Tensor._make_subclass
-_UNWATCHED: dict[type[torch.Tensor], type[torch.Tensor]] = {BoundParameter: nn.Parameter, BoundBuffer: torch.Tensor}
 
 
 class Entry(NamedTuple):
@@ -70,7 +69,7 @@ class Binding:
                 if not stand_in._whole:
                     base = stand_in.view_of(base)
                 if compiled:
-                    cls = _UNWATCHED.get(cls, cls)
+                    cls = UNWATCHED.get(cls, cls)
                 if recording:
                     tensor = as_used(stand_in, cell.name, base, cls)
                 else:
@@ -78,7 +77,7 @@ class Binding:
                 tensor.__dict__ = stand_in.__dict__
                 bound.append((holder, key, stand_in, tensor, tensor._version, tensor.data_ptr()))
                 # A quantizer's backward keeps views of its weight, so it is left the stand-in, which serves the slot.
-                if compiled or not recording or cls in _UNWATCHED:
+                if compiled or not recording or cls in UNWATCHED:
                     holder[key] = tensor
         if recording and SavingReferences.needed():
             saving = self._saving = SavingReferences()

@@ -15,7 +15,7 @@ from offload_disk.runtime.stand_in import OWN_ATTRIBUTES, StandIn, set_data
 
 
 class _Watched(torch.Tensor):
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @property
     def casts(self) -> tuple[torch.dtype, ...]:
@@ -44,7 +44,7 @@ class _Watched(torch.Tensor):
     def grad(self) -> None:  # type: ignore[override]
         return None
 
-    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:  # type: ignore[override]
+    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         if torch.is_inference_mode_enabled():
             with torch.inference_mode(False), torch.no_grad():
                 return self.to(*args, **kwargs)
@@ -75,12 +75,15 @@ class BoundBuffer(_Watched):
     pass
 
 
+UNWATCHED: dict[type[torch.Tensor], type[torch.Tensor]] = {BoundParameter: nn.Parameter, BoundBuffer: torch.Tensor}
+
+
 def stand_down(tensor: torch.Tensor, stand_in: StandIn) -> None:
     """Make a bound weight that someone kept beyond its `forward` another name for the stand-in.
 
     That frees its slot and passes later writes on. Torch can do it only while no view or graph refers to the tensor.
     """
-    if not isinstance(tensor, _Watched) or tensor._use_count() > 1 or tensor.grad_fn is not None:
+    if not isinstance(tensor, _Watched) or tensor._use_count() > 1 or tensor.grad_fn is not None:  # type: ignore[attr-defined]
         return
     twin = StandIn.of(stand_in._cell, stand_in._meta()).requires_grad_(tensor.requires_grad)
     with suppress(RuntimeError):

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch._C import DisableTorchFunctionSubclass
 
-from offload_disk.runtime.bound import BoundBuffer, BoundParameter
+from offload_disk.runtime.bound import UNWATCHED, BoundBuffer, BoundParameter
 from offload_disk.runtime.stand_in import OWN_ATTRIBUTES, StandIn, stand_in_class
 from offload_disk.runtime.survey import Part, Role
 from offload_disk.runtime.value import Cell, copy_at, is_borrowed, map_inner, move
@@ -28,7 +28,7 @@ def to_stand_ins(parts: Iterable[Part]) -> Exchange:
         stand_in = (stand_in_class(part.cls) if packed else StandIn).of(part.cell)
         vars(stand_in).update(_attributes(part.tensor))
         if part.cls is BoundParameter:
-            stand_in._is_param = True  # type: ignore[attr-defined]
+            stand_in._is_param = True
         return stand_in.requires_grad_(part.tensor.requires_grad)
 
     return _prepare((part for part in parts if not isinstance(part.tensor, StandIn)), make)
@@ -51,7 +51,7 @@ def to_plain(parts: Iterable[Part], device: torch.device) -> Exchange:
             if (place := part.place()) not in memory:
                 data = tensor.detach()
                 memory[place] = copy_at(data, phase_of(data)) if data.device == device else move(data, device)
-            cls = {BoundParameter: nn.Parameter, BoundBuffer: torch.Tensor}.get(part.cls, part.cls)
+            cls: type[torch.Tensor] = UNWATCHED.get(part.cls, part.cls)
             plain = torch.Tensor._make_subclass(cls, memory[place], tensor.requires_grad)
         vars(plain).update(_attributes(tensor))
         return plain

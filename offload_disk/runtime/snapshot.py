@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from offload_disk.errors import OffloadError
 from offload_disk.runtime.operators import may_write
-from offload_disk.runtime.stand_in import StandIn, set_data
+from offload_disk.runtime.stand_in import StandIn, is_alias_of, set_data
 from offload_disk.runtime.value import Cell, copy_at, is_wrapper, plain_mode
 from offload_disk.store import Extent, SourceFile, phase_of
 
@@ -33,7 +33,7 @@ class _Origin:
         if self.borrowed:
             with plain_mode(), DisableTorchFunctionSubclass():
                 storage = copy_at(self.base, phase_of(self.base)).untyped_storage()
-                for old in (*(s for s in self.snapshots.values() if torch._C._is_alias_of(s, self.base)), self.base):
+                for old in (*(s for s in self.snapshots.values() if is_alias_of(s, self.base)), self.base):
                     set_data(old, old.new_empty(0).set_(storage, old.storage_offset(), old.shape, old.stride()))
             self.borrowed = False
 
@@ -63,7 +63,7 @@ class Snapshot(torch.Tensor):
 
         def keep_origin(result: torch.Tensor) -> torch.Tensor:
             for origin in origins:
-                if type(result) is torch.Tensor and torch._C._is_alias_of(result, origin.base):
+                if type(result) is torch.Tensor and is_alias_of(result, origin.base):
                     return _snapshot(result, origin)
             return result
 
@@ -80,7 +80,7 @@ class Snapshot(torch.Tensor):
         return result
 
     @property
-    def data(self) -> torch.Tensor:  # type: ignore[override]
+    def data(self) -> torch.Tensor:
         return self.detach()  # torch's own `.data` would hide a write
 
     @data.setter
@@ -104,7 +104,7 @@ class Snapshot(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._plain().__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self._plain())
 
 
@@ -121,7 +121,9 @@ def _snapshot(tensor: torch.Tensor, origin: _Origin) -> Snapshot:
 
 def _read_only(tensor: torch.Tensor) -> torch.Tensor:
     with torch.inference_mode():
-        return tensor.new_empty(0).set_(tensor)
+        return tensor.new_empty(0).set_(
+            tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
 
 
 def take_snapshots(state: dict[str, Any]) -> None:

@@ -29,7 +29,9 @@ from offload_disk.runtime.operators import aten
 from offload_disk.runtime.value import CPU, Cell, flat, is_dense
 
 OWN_ATTRIBUTES = ("_cell", "_whole", "_is_param")
+_META = torch.device("meta")
 _MAY_ASSIGN = aten._has_compatible_shallow_copy_type.default
+is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
 
 
@@ -52,7 +54,7 @@ class StandIn(torch.Tensor):
             layout = (tuple(like.shape), like.stride(), int(like.storage_offset()), like.dtype)
         with torch.inference_mode(False):
             self: StandIn = torch.Tensor._make_wrapper_subclass(
-                cls, *layout[:3], dtype=layout[3], device="meta", dispatch_device=True
+                cls, *layout[:3], dtype=layout[3], device=_META, dispatch_device=True
             )
         self._cell, self._whole = cell, layout == whole
         return self
@@ -138,7 +140,7 @@ class StandIn(torch.Tensor):
 
     @classmethod
     @torch.compiler.disable
-    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op is torch.ops.prim.device.default:
             return args[0]._cell.keeper.device
@@ -161,7 +163,7 @@ class StandIn(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.dress(self.mapped()).__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<offloaded {self._cell.name}: {tuple(self.shape)}, {self.dtype}, {self.device}>"
 
     def __format__(self, spec: str) -> str:
@@ -198,7 +200,7 @@ class StandIn(torch.Tensor):
         self.data = args[0] if whole else self.new_empty(0).set_(*args, **kwargs)
         return self
 
-    def new(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def new(self, *args: Any, **kwargs: Any) -> torch.Tensor:  # type: ignore[override]
         return self.new_empty(0).new(*args, **kwargs)
 
     def new_tensor(self, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -246,7 +248,7 @@ def _compute(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any
             for stand_in, real in lent.values():
                 if result is real:
                     return stand_in
-                if torch._C._is_alias_of(result, real):  # a view that no schema declares, such as `einsum` may return
+                if is_alias_of(result, real):  # a view that no schema declares, such as `einsum` may return
                     if result.dtype != real.dtype:
                         return result.clone()
                     offset = stand_in.storage_offset() + result.storage_offset() - real.storage_offset()

@@ -102,7 +102,7 @@ class Watch:
         return map(id, map(dict.get, self._attributes, repeat(COMPILED_CALL)))
 
     def _look(self) -> Any:
-        held = chain.from_iterable(map(dict.values, self._holders))  # type: ignore[arg-type]
+        held = chain.from_iterable(map(dict.values, self._holders))
         return list(map(id, held)), list(self._compiled()), self._read_state()
 
 

@@ -5,6 +5,7 @@ import torch
 
 from offload_disk.api import store_counts
 from tests.support import models
+from tests.support.loras import lora_for
 from tests.support.pairs import Net
 
 FP8 = torch.float8_e4m3fn
@@ -96,5 +97,14 @@ def test_layerwise_casting_around_a_layer_that_is_not_bound_writes_nothing(make_
 
     pair = make_pair(disk_setup, models.flux, run_layer, before=store_in_fp8)
     written = pair.offload.stats().bytes_written
+    pair.check()
+    assert pair.offload.stats().bytes_written == written
+
+
+def test_a_lora_on_top_of_layerwise_casting_writes_nothing(make_pair):
+    pair = make_pair("checkpoint-block", models.flux, run_flux, before=store_in_fp8)
+    written = pair.offload.stats().bytes_written
+    pair.both(lambda model: model.load_lora_adapter(lora_for(model, "transformer")))
+    pair.both(lambda model: [m.float() for name, m in model.named_modules() if name.endswith(("lora_A", "lora_B"))])
     pair.check()
     assert pair.offload.stats().bytes_written == written

@@ -1,6 +1,7 @@
 """The real quantizers' weights stream in their packed form."""
 
 import copy
+import pickle
 
 import bitsandbytes as bnb
 import diffusers
@@ -161,6 +162,25 @@ def test_an_offloaded_model_is_quantized(disk_pair, quantize):
     disk_pair.both(quantize)
     disk_pair.check()
     assert disk_pair.offload.plan.bytes_per_step < before
+
+
+@pytest.mark.parametrize("quantize", [to_nf4, to_quanto, to_torchao])
+def test_packed_weights_leave_ram_while_a_model_is_being_quantized(make_pair, quantize):
+    pair = make_pair("checkpoint-block", lambda: Net(width=384, blocks=9), max_host_memory="6MiB")
+    assert pair.growth(quantize) > 0
+    pair.agree(pair.run)
+
+
+@pytest.mark.parametrize("quantize", [to_nf4, to_quanto])
+def test_a_quantized_model_is_pickled(make_pair, quantize):
+    make_pair("memory-leaf", before=quantize).agree(lambda model: pickle.loads(pickle.dumps(model))())
+
+
+@pytest.mark.parametrize("quantize", [to_nf4, to_torchao])
+def test_a_quantized_model_is_cast(make_pair, quantize):
+    pair = make_pair("memory-leaf", before=quantize)
+    pair.both(lambda model: model.to(torch.bfloat16))
+    pair.check()
 
 
 @pytest.mark.parametrize("quantize", [to_quanto, to_torchao])

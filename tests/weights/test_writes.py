@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from offload_disk import OffloadError
+from offload_disk.plan import Tier
 from offload_disk.runtime.stand_in import StandIn
 from tests.support import models
 from tests.support.models import noise
@@ -274,3 +275,19 @@ def test_fused_projections_stream_and_can_be_undone(make_pair, disk_setup, build
     assert all(isinstance(weight, StandIn) for weight in pair.model.parameters())
     pair.both(lambda model: model.unfuse_qkv_projections())
     pair.check()
+
+
+@pytest.mark.parametrize("budget", [None, "200KB"], ids=["streamed", "read by row"])
+def test_an_embedding_table_grows_as_for_textual_inversion(make_pair, budget):
+    def add_a_token(model):
+        model.resize_token_embeddings(4001, mean_resizing=False)
+        model.get_input_embeddings().weight.data[4000] = noise(models.WIDTH)
+
+    def build():
+        return models.clip(vocab_size=4000)
+
+    pair = make_pair("checkpoint-block", build, lambda m: m(torch.tensor([[1, 4000, 2]]))[0], max_host_memory=budget)
+    pair.both(add_a_token)
+    pair.agree(pair.run)
+    pair.agree(lambda model: model.state_dict())
+    assert (Tier.ROWS in {group.tier for group in pair.offload.plan.groups}) == bool(budget)
