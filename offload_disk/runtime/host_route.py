@@ -79,9 +79,7 @@ class HostRoute(Route[HostFill]):
         fill.at = self.take(load, layout.image_bytes, needed)
         if fill.at is None and not needed:
             return None
-        # Mapped pages come on top of the arena, so they are used only when the arena can go.
-        mappable = self._arena is None or self._cached_in_a_row >= self._streamed_bytes
-        if mappable and self._streamed_bytes >= MAP_FROM_BYTES and layout.cached():
+        if self._streamed_bytes >= MAP_FROM_BYTES and self._arena_can_go() and layout.cached():
             fill.mapped = self._idle_mappings.pop(load, None) or _map(layout)
             if fill.mapped is not None:
                 return fill
@@ -105,6 +103,8 @@ class HostRoute(Route[HostFill]):
             source.check()
         self.counters.bytes_read += load.layout.image_bytes
         if fill.mapped is not None:
+            if self._arena is not None and not self._in_arena:
+                self._drop_arena()
             for mapping in fill.mapped.mappings:
                 mapping.populate()
             fill.views = fill.mapped.views
@@ -131,14 +131,17 @@ class HostRoute(Route[HostFill]):
     def retire(self, fill: HostFill) -> None:
         fill.cancel()
         self._in_arena.discard(fill)
-        if fill.mapped is not None:
-            if not fill.mapped.views.held():
-                for mapping in fill.mapped.mappings:
-                    mapping.drop()
-                self._idle_mappings[fill.load] = fill.mapped
-            if self._arena is not None and not self._in_arena:
-                self._drop_arena()
+        if fill.mapped is not None and not fill.mapped.views.held():
+            for mapping in fill.mapped.mappings:
+                mapping.drop()
+            self._idle_mappings[fill.load] = fill.mapped
         self.give_back(fill)
+
+    def _arena_can_go(self) -> bool:
+        """Mapped pages would come on top of it. An outer group may stay in it from one call to the next."""
+        if self._arena is None:
+            return True
+        return self._cached_in_a_row >= self._streamed_bytes and not any(fill.load.outer for fill in self._in_arena)
 
     def _drop_arena(self) -> None:
         self.forget_views()

@@ -1,7 +1,6 @@
 """Which way the bytes go on the CPU, and what happens to slots that someone holds."""
 
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
@@ -31,7 +30,7 @@ def reads(monkeypatch):
 
 
 def mapped_bytes(path):
-    return sum(region.rss for region in psutil.Process().memory_maps() if Path(region.path) == path)
+    return sum(region.rss for region in psutil.Process().memory_maps() if region.path == str(path))
 
 
 def test_a_cold_file_is_read_directly_and_a_small_cached_one_is_copied(tmp_path, reads):
@@ -67,6 +66,13 @@ def test_the_route_follows_the_page_cache_both_ways(tmp_path, reads):
     with on_route("mapped"):
         case = Case("direct", tmp_path, blocks=12)
         held = case.offload._schedule.counters.host
+
+        def never_both(module, args):
+            address, arena = module.weight.data_ptr(), case.offload._schedule.route._arena
+            assert not held.now or 0 <= address - arena.data_ptr() < arena.numel()
+
+        for block in case.model.blocks:
+            block.linear.register_forward_pre_hook(never_both)
         for case.route in ("direct", "mapped", "direct", "mapped"):
             if case.route == "direct":  # the kernel's readahead for one mapped group would bring so small a file back
                 case.offload.release()
