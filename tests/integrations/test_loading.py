@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 import struct
 from pathlib import Path
 
@@ -160,10 +161,22 @@ def test_pickled_weights_are_mapped_too(library, dtype, tmp_path, spill, small_b
     assert weight_files(model) <= (spill_files(spill) or set(tmp_path.glob("*.bin")))
 
 
+@pytest.mark.parametrize("safe_serialization", [True, False], ids=["safetensors", "bin"])
+def test_a_load_that_may_not_map_gives_a_warning(safe_serialization, tmp_path, small_batches):
+    saved = models.unet()
+    saved.save_pretrained(tmp_path, safe_serialization=safe_serialization)
+    with low_memory_loading(), pytest.warns(OffloadWarning, match="was loaded into RAM"):
+        assert_same_weights(type(saved).from_pretrained(tmp_path, disable_mmap=True), saved)
+
+
 def test_a_pickle_that_cannot_be_mapped_loads_with_a_warning(tmp_path, small_batches):
     saved = models.unet()
     saved.save_config(tmp_path)
     torch.save(saved.state_dict(), tmp_path / "diffusion_pytorch_model.bin", _use_new_zipfile_serialization=False)
+    try:
+        torch.load(tmp_path / "diffusion_pytorch_model.bin", weights_only=True)
+    except pickle.UnpicklingError:
+        pytest.skip("this torch no longer loads the format from before 1.6 safely")
     with low_memory_loading(), pytest.warns(OffloadWarning, match="was loaded into RAM"):
         assert_same_weights(type(saved).from_pretrained(tmp_path), saved)
 

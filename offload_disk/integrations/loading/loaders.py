@@ -74,14 +74,14 @@ def _low_memory(loader: Callable[..., Any]) -> Any:
             _loading = True
             try:
                 label = f"{args[0]} ({cls.__name__})" if args and isinstance(args[0], str) else cls.__name__
-                return _load(functools.partial(loader, cls, *args, **kwargs), label)
+                return _load(functools.partial(loader, cls, *args, **kwargs), label, not kwargs.get("disable_mmap"))
             finally:
                 _loading = False
 
     return classmethod(load)
 
 
-def _load(loader: Callable[[], Any], label: str) -> Any:
+def _load(loader: Callable[[], Any], label: str, may_map: bool) -> Any:
     folder = next((folder for folder in reversed(_open_folders) if folder is not None), None)
     fallbacks = Fallbacks()
     with (
@@ -91,7 +91,7 @@ def _load(loader: Callable[[], Any], label: str) -> Any:
         copies.copies_on_disk(store),
     ):
         loaded = loader()
-    if (nbytes := _bytes_in_ram(loaded)) > copies.BATCH_BYTES:
+    if (nbytes := _bytes_in_ram(loaded, may_map)) > copies.BATCH_BYTES:
         fallbacks.note(
             "loading",
             f"{format_size(nbytes)} of {label} was loaded into RAM, since it maps no file. "
@@ -100,8 +100,9 @@ def _load(loader: Callable[[], Any], label: str) -> Any:
     return loaded
 
 
-def _bytes_in_ram(loaded: Any) -> int:
+def _bytes_in_ram(loaded: Any, may_map: bool) -> int:
+    """What the readers copy out of a file looks just like a mapping, so only `may_map` tells them apart."""
     parts = [loaded] if isinstance(loaded, torch.nn.Module) else getattr(loaded, "components", {}).values()
     weights = (weight for part in parts if isinstance(part, torch.nn.Module) for weight in part.parameters())
     storages = {weight.untyped_storage() for weight in weights if is_plain(weight)}
-    return sum(storage.nbytes() for storage in storages if storage.resizable())
+    return sum(storage.nbytes() for storage in storages if storage.resizable() or not may_map)
