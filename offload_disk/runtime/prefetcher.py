@@ -110,7 +110,7 @@ class Prefetcher:
     def _claim(self, key: Hashable, load: Load) -> Fill:
         as_predicted = self.order.see(key)
         window, counters = self._window, self.route.counters
-        fill = self._fills.get(load) or self.route.residents.get(load)
+        fill: Fill | None = self._fills.get(load) or self.route.residents.get(load)
         if load not in self.route.residents:
             counters.prefetch_hits += fill is not None
             counters.prefetch_misses += fill is None
@@ -118,16 +118,16 @@ class Prefetcher:
         if fill is None:
             self._clear_window()
             fill = self.route.start(load, needed=True)
-            assert fill is not None
+        assert fill is not None
         self._hold(fill)
         if not (window and window[0].fill is fill):
             as_predicted = False
         if not as_predicted and all(expected.fill is not fill for expected in window):
             self._drop_wrong_guesses()
             return fill
-        while (skipped := window.popleft().fill) is not fill:
-            self._let_go(skipped)
-        self._let_go(fill)
+        while window[0].fill is not fill:
+            self._let_go(window.popleft().fill)
+        self._let_go(window.popleft().fill)
         if not as_predicted:
             self._drop_wrong_guesses()
         return fill

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from itertools import chain
+from typing import Any
 
 import torch
 
@@ -28,7 +29,8 @@ class Stats:
     def total(parts: Sequence["Stats"]) -> "Stats":
         """For a pipeline whose models were offloaded apart."""
         *numbers, backends, fallbacks = zip(*map(astuple, parts), strict=True)
-        return Stats(*map(sum, numbers), backends[0], tuple(dict.fromkeys(chain(*fallbacks))))  # type: ignore[call-arg]
+        totals: list[Any] = [*map(sum, numbers), backends[0], tuple(dict.fromkeys(chain(*fallbacks)))]
+        return Stats(*totals)
 
 
 class Gauge:
