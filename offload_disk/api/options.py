@@ -68,6 +68,8 @@ class Options:
             _budget(name, getattr(self, name), total_memory())
 
     def settings(self, onload: torch.device) -> Settings:
+        if self.io_backend == "gds" and device.stream_module(onload) is None:
+            raise ArgumentError(f"io_backend='gds' reads into GPU memory, but the onload device is {onload}.")
         total = total_memory()
         if _is_share(self.max_device_memory) and (module := device.stream_module(onload)):
             total = module.mem_get_info(onload)[1]

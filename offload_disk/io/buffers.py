@@ -15,6 +15,9 @@ from offload_disk.errors import ArgumentError, Fallbacks, OffloadError
 from offload_disk.io import cuda
 from offload_disk.io.platform.pages import lock_limit, lock_pages, map_pages
 
+_pinned: dict[int, mmap.mmap] = {}
+"""By address. Keeps a range mapped for as long as the driver may know it."""
+
 
 class HostBuffer(NamedTuple):
     data: torch.Tensor  # uint8; the memory lives as long as any tensor or storage on it
@@ -90,15 +93,17 @@ def as_tensor(array: Any) -> torch.Tensor:
 
 
 def _pin(array: Any, mapping: mmap.mmap, index: int) -> None:
+    # Pinning takes seconds, so Ctrl-C tends to land on its return. The way back is laid before it.
+    _pinned[array.ctypes.data] = mapping
+    weakref.finalize(array, _unpin, array.ctypes.data, index, os.getpid()).atexit = False
     cuda.pin(array.ctypes.data, array.nbytes, index)
-    weakref.finalize(array, _unpin, mapping, array.ctypes.data, index, os.getpid()).atexit = False
 
 
-def _unpin(mapping: mmap.mmap, address: int, index: int, pid: int) -> None:
-    """Takes `mapping` so that it is unmapped only afterwards."""
+def _unpin(address: int, index: int, pid: int) -> None:
     if pid == os.getpid():
         with contextlib.suppress(OffloadError):  # a context that is broken has let go already
             cuda.unpin(address, index)
+    del _pinned[address]
 
 
 def _pinned_by_torch(nbytes: int) -> torch.Tensor:

@@ -229,8 +229,6 @@ class Schedule:
 
     def _open_route(self, io_backend: str, path: Path | None) -> Route[Any]:
         device, module = self.settings.device, devices.stream_module(self.settings.device)
-        if io_backend == "gds" and module is None:
-            raise OffloadError(f"io_backend='gds' reads into GPU memory, but the onload device is {device}.")
         self.loads_on_device = module is not None or device == CPU
         engine = open_engine(io_backend, path=path, fallbacks=self.fallbacks)
         if module is None:
