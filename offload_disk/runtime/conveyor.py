@@ -245,8 +245,10 @@ class Conveyor:
                     fill.target[at : at + length].copy_(source[offset : offset + length], non_blocking=True)
             finally:
                 copied = device.record(device.copy_stream, for_host=True)
-                for origin in filter(None, (parcel.lease, fill.home)):
-                    origin.copied = copied
+                if parcel.lease is not None:
+                    parcel.lease.copied = copied
+                if fill.home is not None:
+                    fill.home.copied = copied
             self._counters.bytes_copied += chunk.length
             if timeline:
                 timeline.add(Lane.COPY, fill.load.name, start, timeline.now())
