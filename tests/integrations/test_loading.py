@@ -166,7 +166,8 @@ def test_a_load_that_may_not_map_gives_a_warning(safe_serialization, tmp_path, s
     saved = models.unet()
     saved.save_pretrained(tmp_path, safe_serialization=safe_serialization)
     with low_memory_loading(), pytest.warns(OffloadWarning, match="was loaded into RAM"):
-        assert_same_weights(type(saved).from_pretrained(tmp_path, disable_mmap=True), saved)
+        loaded = type(saved).from_pretrained(tmp_path, disable_mmap=True)
+    torch.testing.assert_close(loaded.state_dict(), saved.state_dict(), rtol=0, atol=0)
 
 
 def test_a_pickle_that_cannot_be_mapped_loads_with_a_warning(tmp_path, small_batches):
