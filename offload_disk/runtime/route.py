@@ -26,7 +26,7 @@ class Load:
     tier: Tier
     outer: bool = False
     outer_at: int = 0  # its place in the outer area
-    first: bool = False  # the first streamed group of its component
+    restart: bool = False  # it always begins a new slot; one load of each component does
     planned: bool = True  # False for a stand-in's read, which may take memory outside the plan without a warning
     views_at: dict[int, Views] = field(default_factory=dict)
 
@@ -127,7 +127,7 @@ class Route(ABC, Generic[F]):
 
     def take(self, load: Load, length: int, needed: bool) -> int | None:
         """A range of the ring for the load, or None if there is no room yet."""
-        return self.ring.take(length, outer=load.outer, outer_at=load.outer_at, restart=load.first, anywhere=needed)
+        return self.ring.take(length, outer=load.outer, outer_at=load.outer_at, restart=load.restart, anywhere=needed)
 
     def give_back(self, fill: Fill) -> None:
         if fill.at is None:

@@ -165,10 +165,10 @@ class Settlement:
                 if tier is not Tier.ROWS:
                     extents = self._extents(group)
                     own[group] = known.get((tier, extents)) or Load(f"{name}.{group.name}", Layout(extents), tier)
-                    own[group].outer, own[group].first = group.outer, False
-            resident = Tier.DEVICE if isinstance(self._route, StreamRoute) else Tier.HOST
-            for first in [load for load in own.values() if load.tier is not resident and not load.outer][:1]:
-                first.first = True
+                    own[group].outer, own[group].restart = group.outer, False
+            streamed = [g for g, load in own.items() if load.tier is not self._route.resident_tier and not g.outer]
+            if streamed:  # the largest leaves the least of a slot unused by starting a new one
+                own[max(streamed, key=lambda group: group.nbytes)].restart = True
             with uninterrupted():
                 sites = component.hook(own)
             component.mark_settled()
