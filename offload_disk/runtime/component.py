@@ -16,6 +16,7 @@ from offload_disk.runtime.binding import Entry, Site
 from offload_disk.runtime.device import stream_module
 from offload_disk.runtime.hooks import COMPILED_CALL, ForwardHook, MethodHook, Slot
 from offload_disk.runtime.keeper import Keeper
+from offload_disk.runtime.provenance import Provenance
 from offload_disk.runtime.route import Load
 from offload_disk.runtime.settings import ComponentSettings, Conventions
 from offload_disk.runtime.survey import Part, Role, Survey, Watch, survey
@@ -42,6 +43,7 @@ class Component:
         self.handle: Any = None  # the API's handle for this model alone
         self.pipelines: weakref.WeakSet[Any] = weakref.WeakSet()  # the handles of pipelines that hold it
         self.found = Survey()
+        self._provenance = Provenance()
         self._by_name: dict[str, list[Part]] = {}
         self._signature: Any = None
         self._watch: Watch | None = None
@@ -97,8 +99,9 @@ class Component:
             tensors = {names[place]: part.tensor.detach() for place, part in firsts.items()}
             on_cpu = {name: tensor for name, tensor in tensors.items() if tensor.device == CPU}
             located = self.keeper.store.locate(on_cpu, self.conventions.checkpoint_paths(self.module)) if on_cpu else {}
+            known = {names[place]: self._provenance.value_of(part) for place, part in firsts.items()}
             cells = {
-                name: Cell(self.keeper, name, _value(tensor, located.get(name), self.keeper.device))
+                name: Cell(self.keeper, name, known[name] or _value(tensor, located.get(name), self.keeper.device))
                 for name, tensor in tensors.items()
             }
             for part in plain:
@@ -131,6 +134,8 @@ class Component:
         ]
         staying = set(self.parts) - set(leaving)
         plain = exchange.to_plain((part for part in self.parts if part in staying), self.keeper.device)
+        for part, tensor in plain:
+            self._provenance.note(part, tensor)
         return exchange.to_stand_ins(leaving) + plain
 
     def carry_out(self, prepared: exchange.Exchange) -> None:
@@ -194,6 +199,7 @@ class Component:
         for hook in self._forward_hooks.values():
             hook.site = None
         self.found, self._by_name, self._signature, self._watch = Survey(), {}, None, None
+        self._provenance = Provenance()
         self.keeper.close()
 
     def _take_survey(self) -> None:

@@ -10,7 +10,7 @@ from accelerate.utils import set_module_tensor_to_device
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
-from offload_disk import OffloadError
+from offload_disk import OffloadError, enable_group_offload
 from offload_disk.plan import Tier
 from offload_disk.runtime.stand_in import StandIn
 from tests.support import models
@@ -291,3 +291,12 @@ def test_an_embedding_table_grows_as_for_textual_inversion(make_pair, budget):
     pair.agree(pair.run)
     pair.agree(lambda model: model.state_dict())
     assert (Tier.ROWS in {group.tier for group in pair.offload.plan.groups}) == bool(budget)
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_a_persisted_weight_that_begins_to_stream_is_written_only_if_changed(make_pair, changed):
+    pair = make_pair("persisted")
+    pair.both(lambda model: model.conv.bias.data.add_(int(changed)))
+    enable_group_offload(pair.model, "cpu", **pair.options | {"persistence_threshold": 0})
+    pair.check()
+    assert (pair.offload.stats().bytes_written > 0) == changed
