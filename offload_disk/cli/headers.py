@@ -12,16 +12,9 @@ import huggingface_hub as hub
 import torch
 from huggingface_hub.utils import disable_progress_bars
 
+from offload_disk.cli.checkpoints import Checkpoint, find_checkpoint, subfolder_of
 from offload_disk.cli.options import check_name
-from offload_disk.cli.sources import (
-    WEIGHT_SUFFIXES,
-    Checkpoint,
-    find,
-    find_checkpoint,
-    from_hub,
-    hub_revision,
-    subfolder_of,
-)
+from offload_disk.cli.sources import WEIGHT_SUFFIXES, find, from_hub, hub_revision
 from offload_disk.errors import ArgumentError
 from offload_disk.store import read_header
 

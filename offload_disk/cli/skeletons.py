@@ -8,10 +8,17 @@ from typing import Any
 
 import torch
 
+from offload_disk.cli.checkpoints import (
+    check_fp8,
+    component_class,
+    denoisers,
+    find_checkpoint,
+    model_classes,
+    subfolder_of,
+)
 from offload_disk.cli.failures import explained
 from offload_disk.cli.headers import Files, Stored, bytes_by_dtype
 from offload_disk.cli.options import check_dtypes
-from offload_disk.cli.sources import check_fp8, component_class, denoisers, find_checkpoint, model_classes, subfolder_of
 from offload_disk.errors import ArgumentError
 from offload_disk.store.header import DTYPE_CODES
 

@@ -52,7 +52,7 @@ class Call:
     doubt: str | None  # what some pipelines take and others fail on
 
 
-def parse_size(text: str | None) -> tuple[int, int] | None:
+def parse_pixels(text: str | None) -> tuple[int, int] | None:
     if text is None:
         return None
     match = re.fullmatch(r"\s*([1-9]\d*)\s*(?:[xX\u00d7*]\s*([1-9]\d*)\s*)?", text)

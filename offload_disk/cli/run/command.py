@@ -11,6 +11,7 @@ import typer
 
 from offload_disk.api import check_options, resolve_device
 from offload_disk.cli import options
+from offload_disk.cli.checkpoints import check_fp8, denoisers, find_checkpoint
 from offload_disk.cli.options import model_option, offload_option
 from offload_disk.cli.run import arguments, outputs, pipelines
 from offload_disk.cli.run.generation import Settings, generate
@@ -18,7 +19,6 @@ from offload_disk.cli.run.loras import parse_lora
 from offload_disk.cli.run.outputs import Job
 from offload_disk.cli.run.prompts import read_prompts
 from offload_disk.cli.run.ranks import Ranks, join_ranks
-from offload_disk.cli.sources import check_fp8, denoisers, find_checkpoint
 from offload_disk.errors import ArgumentError, OffloadWarning
 from offload_disk.store import check_folder
 
@@ -91,7 +91,7 @@ def run(
     excluded = [name.strip() for names in exclude_modules or () for name in names.split(",")]
     texts = None if prompts is None else read_prompts(prompts)
     request = arguments.Request(
-        negative_prompt, image, guidance, steps, arguments.parse_size(size), frames, fps, count,
+        negative_prompt, image, guidance, steps, arguments.parse_pixels(size), frames, fps, count,
         arguments.parse_others(args),
     )  # fmt: skip
     dtypes = options.parse_dtypes(dtype)

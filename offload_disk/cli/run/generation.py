@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from offload_disk.api import Offload, enable_group_offload, record_timeline
+from offload_disk.cli.checkpoints import denoisers, model_classes
 from offload_disk.cli.failures import explained
 from offload_disk.cli.headers import local_files
 from offload_disk.cli.run import outputs, pipelines
@@ -20,7 +21,6 @@ from offload_disk.cli.run.pipelines import Recipe
 from offload_disk.cli.run.ranks import Ranks
 from offload_disk.cli.run.rehearsal import rehearse
 from offload_disk.cli.run.summary import summarize
-from offload_disk.cli.sources import denoisers, model_classes
 from offload_disk.errors import OffloadError
 from offload_disk.integrations.loading import low_memory_loading
 

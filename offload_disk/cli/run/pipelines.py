@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
+from offload_disk.cli.checkpoints import Checkpoint, component_class, denoisers, model_classes
 from offload_disk.cli.failures import explained
 from offload_disk.cli.headers import Files
 from offload_disk.cli.options import check_dtypes, check_name
 from offload_disk.cli.run.arguments import takes_image
 from offload_disk.cli.run.loras import Lora, check_loras, load_loras, split_component
-from offload_disk.cli.sources import Checkpoint, component_class, denoisers, find, model_classes
+from offload_disk.cli.sources import find
 from offload_disk.errors import ArgumentError, OffloadError
 
 
