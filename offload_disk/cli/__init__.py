@@ -1,5 +1,6 @@
 """The `offload-disk` command. Each of its commands is a module of this package."""
 
+import re
 import sys
 import warnings
 from importlib import import_module
@@ -12,6 +13,16 @@ from offload_disk.errors import ArgumentError, OffloadError, OffloadWarning
 
 _COMMANDS = ("run", "plan", "doctor", "tune", "clean", "bench")
 _FAILED, _WRONG_ARGUMENT, _INTERRUPTED = 1, 2, 130
+_FLAG_OF = {
+    "onload_device": "--device",
+    "max_device_memory": "--max-device-memory",
+    "max_host_memory": "--max-host-memory",
+    "offload_to_disk_path": "--offload-to-disk-path",
+    "offload_type": "--offload-type",
+    "persistence_threshold": "--persistence-threshold",
+    "io_backend": "--io-backend",
+}
+_KEYWORD = re.compile(rf"(?<!\S)({'|'.join(_FLAG_OF)})(?=[ =])")  # and not a part of a path
 
 
 class _Commands(TyperGroup):
@@ -27,6 +38,14 @@ class _Commands(TyperGroup):
                 self.add_command(_load(name), name)
         return self.commands.get(cmd_name)
 
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if not args:  # Typer shows the help by raising
+            return super().parse_args(ctx, args)
+        try:
+            return super().parse_args(ctx, args)
+        except typer.TyperException as error:
+            _fail(error.format_message(), error.exit_code)
+
     def invoke(self, ctx: Any) -> Any:
         try:
             return super().invoke(ctx)
@@ -34,12 +53,13 @@ class _Commands(TyperGroup):
             _fail("interrupted", _INTERRUPTED)
         except typer.TyperException as error:
             _fail(error.format_message(), error.exit_code)
-        except ArgumentError as error:
-            _fail(str(error), _WRONG_ARGUMENT)
         except BrokenPipeError:
             raise  # `| head` has seen enough, and Typer leaves quietly
         except (OffloadError, OSError) as error:
-            _fail(str(error), _FAILED)
+            message = str(error)
+            if ctx.invoked_subcommand in ("run", "plan"):  # the library names its keywords, and the user typed flags
+                message = _KEYWORD.sub(lambda match: _FLAG_OF[match[1]], message)
+            _fail(message, _WRONG_ARGUMENT if isinstance(error, ArgumentError) else _FAILED)
 
 
 def _load(name: str) -> Any:

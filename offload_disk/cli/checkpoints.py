@@ -52,7 +52,13 @@ class Checkpoint:
 def find_checkpoint(model: str, config: str | None, revision: str | None) -> Checkpoint:
     found = find(model, revision, "MODEL")
     if isinstance(found, Path) and found.is_file():
-        return _read_index(find(config or _usual_config(found), None, "--config"), None, found)
+        if config:
+            return _read_index(find(config, None, "--config"), None, found)
+        usual = _usual_config(found)
+        try:
+            return _read_index(find(usual, None, "--config"), None, found)
+        except OffloadError as error:
+            raise OffloadError(f"{error} diffusers looks there for the configs of {found}; see --config.") from error
     if config is not None:
         raise ArgumentError(f"--config is for a single-file checkpoint, and {model} has its own configs.")
     return _read_index(found, revision or hub_revision(model), None)
@@ -86,6 +92,13 @@ def component_class(checkpoint: Checkpoint, name: str) -> Any:
 def subfolder_of(folder: Path, name: str) -> Path:
     """The oldest pipelines keep their one model at the top."""
     return folder / name if (folder / name).is_dir() else folder
+
+
+def check_folders(folder: Path, components: Iterable[str]) -> None:
+    """For a component without a folder diffusers looks at the top, and makes an empty tokenizer out of nothing."""
+    missing = sorted(name for name in components if not (folder / name).is_dir())
+    if missing and not any(folder.glob("*config.json")):
+        raise OffloadError(f"{folder} has no folder for {', '.join(missing)}. Download or copy the whole pipeline.")
 
 
 def _usual_config(file: Path) -> str:

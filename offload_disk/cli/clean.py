@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from offload_disk.cli.paths import expanded
 from offload_disk.errors import ArgumentError, OffloadError
 from offload_disk.plan import format_size
 from offload_disk.store import SpillFile, SpillFolder, default_folder
@@ -38,7 +39,7 @@ def clean(
     if everything and filtered:
         raise ArgumentError("--all removes every spill file. Leave it out to remove by --model or --older-than.")
     age = None if older_than is None else _parse_age(older_than)
-    folder = SpillFolder(default_folder() if path is None else path.expanduser())
+    folder = SpillFolder(default_folder() if path is None else expanded(path))
     if path is not None and not folder.path.is_dir():
         raise ArgumentError(f"{path} is not a folder. Give the folder that was passed as offload_to_disk_path.")
 
@@ -64,7 +65,8 @@ def _of_model(files: list[SpillFile], pattern: str) -> list[SpillFile]:
     models = {file.model for file in files}
     chosen = {pattern} & models or {model for model in models if fnmatchcase(model.lower(), pattern.lower())}
     if not chosen:
-        nearest = get_close_matches(pattern, models, n=1)
+        is_part = pattern and any(pattern.lower() in model.lower() for model in models)
+        nearest = [f"*{pattern}*"] if is_part else get_close_matches(pattern, models, n=1)
         hint = f"Did you mean {nearest[0]!r}?" if nearest else "Run the command without options to list the models."
         raise ArgumentError(f"No spill file belongs to a model named {pattern!r}. {hint}")
     return [file for file in files if file.model in chosen]

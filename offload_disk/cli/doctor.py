@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from offload_disk.cli.paths import expanded
 from offload_disk.io.diagnosis import Finding, diagnose
 from offload_disk.store import default_folder
 
@@ -29,7 +30,7 @@ def doctor(
     """Show what will make this machine slow, each finding with its fix."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    path = (path or default_folder()).expanduser().absolute()
+    path = expanded(path or default_folder()).absolute()
     findings = [*diagnose(path, Path(HF_HUB_CACHE)), _library("torch"), _library("diffusers")]
     system = {"offload_disk": _version("offload-disk"), "python": platform.python_version(), "os": platform.platform()}
     if as_json:

@@ -14,6 +14,7 @@ from huggingface_hub.utils import disable_progress_bars
 
 from offload_disk.cli.checkpoints import Checkpoint, find_checkpoint, subfolder_of
 from offload_disk.cli.options import check_name
+from offload_disk.cli.paths import expanded
 from offload_disk.cli.sources import WEIGHT_SUFFIXES, find, from_hub, hub_revision
 from offload_disk.errors import ArgumentError
 from offload_disk.store import read_header
@@ -87,7 +88,7 @@ class Files:
 
 def find_files(model: str, config: str | None, revision: str | None) -> Files:
     # Checked first, because looking for a single file on the hub downloads it.
-    path = Path(model).expanduser()
+    path = expanded(model)
     is_at_hand = path.is_dir() or (path.is_file() and path.suffix == ".safetensors")
     if model.partition("?")[0].endswith(WEIGHT_SUFFIXES) and not is_at_hand:
         raise ArgumentError(f"{model} is no safetensors file on this machine. Name its pipeline's folder or hub id.")

@@ -46,6 +46,7 @@ SpillFolder = Annotated[
     Path | None, offload_option("Where changed weights are spilled. Default: the user's cache.", metavar="FOLDER")
 ]
 
+_MOST_LISTED = 20
 _DTYPES = {
     **dict.fromkeys(("bf16", "bfloat16"), torch.bfloat16),
     **dict.fromkeys(("fp16", "f16", "float16", "half"), torch.float16),
@@ -73,6 +74,6 @@ def check_dtypes(dtypes: Collection[str], models: Collection[str]) -> None:
 def check_name(name: str, known: Collection[str], problem: str) -> None:
     """Refuse a name that is not known, and suggest the nearest. `problem` is the message up to the name."""
     if name not in known:
-        nearest = get_close_matches(name, known, n=1)
+        nearest = get_close_matches(name, known, n=1, cutoff=0 if len(known) > _MOST_LISTED else 0.6)
         hint = f"Did you mean {nearest[0]!r}?" if nearest else f"There are: {', '.join(sorted(known)) or 'none'}."
         raise ArgumentError(f"{problem} {name!r}. {hint}")

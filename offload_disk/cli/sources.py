@@ -8,6 +8,7 @@ from pathlib import Path
 from huggingface_hub import errors, hf_hub_download
 
 from offload_disk.cli.failures import explained
+from offload_disk.cli.paths import expanded
 from offload_disk.errors import ArgumentError, OffloadError
 
 INDEX = "model_index.json"
@@ -20,7 +21,7 @@ _HUB_NAME = re.compile(
 
 def find(name: str, revision: str | None, flag: str) -> Path | str:
     """A path that exists, or the id of a repository. A single file on the hub is downloaded."""
-    path = Path(name).expanduser()
+    path = expanded(name)
     if name and path.exists():
         return path.parent if path.name == INDEX else path
     match = _HUB_NAME.fullmatch(name)

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
+from offload_disk.cli.paths import expanded
 from offload_disk.errors import ArgumentError
 from offload_disk.io.backends import ENGINES
 from offload_disk.io.profile import profile_path, save_profile
@@ -26,7 +27,7 @@ def tune(
     ] = "1GiB",
 ) -> None:
     """Find the fastest way to read a drive. Later runs use the result by themselves."""
-    folder = path.expanduser()
+    folder = expanded(path)
     if not folder.is_dir():
         raise ArgumentError(f"{path} is not a folder. Name an existing, writable folder on the drive.")
     nbytes = parse_size(size, None, "--size") // _LEAST_BYTES * _LEAST_BYTES

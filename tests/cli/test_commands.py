@@ -85,6 +85,19 @@ def test_a_mistyped_command_gets_one_line():
     assert (result.exit_code, result.output) == (2, "error: No such command 'docter'. Did you mean 'doctor'?\n")
 
 
+def test_a_flag_before_the_command_gets_one_line_and_no_argument_gets_the_help():
+    result = CliRunner().invoke(cli.app, ["--json", "doctor"])
+    assert (result.exit_code, result.output) == (2, "error: No such option: --json\n")
+    output = CliRunner().invoke(cli.app, []).output
+    assert "doctor" in output and "error" not in output
+
+
+@pytest.mark.parametrize("name", ["plan", "tune", "clean"])
+def test_the_home_of_an_unknown_user_gets_one_line(name):
+    result = CliRunner().invoke(cli.app, [name, "~no-such-user/folder"], catch_exceptions=False)
+    assert result.exit_code == 2 and re.fullmatch(r"error: .*~no-such-user.*\n", result.output)
+
+
 def test_a_slow_path_is_one_line_without_source(monkeypatch, capsys):
     monkeypatch.setattr(cli, "app", lambda prog_name: warnings.warn("No AIO.", OffloadWarning, stacklevel=1))
     with warnings.catch_warnings():

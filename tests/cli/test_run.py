@@ -103,6 +103,11 @@ def test_a_device_budget_on_the_cpu_is_not_ignored_in_silence():
         run("ddpm --steps 1 --max-device-memory 4GB")
 
 
+def test_a_negative_prompt_that_has_no_effect_is_not_ignored_in_silence():
+    with pytest.warns(OffloadWarning, match="ignores --negative-prompt"):
+        run(f"flux {SMALL} {SHORT} --negative-prompt fog")
+
+
 def test_too_few_steps_for_the_strength_are_named():
     Image.new("RGB", (16, 16)).save("start.png")
     assert "leaves no whole step of --steps 1" in invoke("sd -p a --steps 1 --image start.png").stderr
@@ -351,6 +356,8 @@ MISTAKES = {
     "models/missing.safetensors -p a": "is no file or folder",
     "sd/missing -p a": "is no file or folder",
     "owner/missing -p a": "the hub cannot be reached",
+    "~no-such-user/sd -p a": "is no file or folder",
+    "sd/unet/diffusion_pytorch_model.safetensors -p a": "see --config",
     "sd/unet -p a": "has no model_index.json",
     "bad.safetensors -p a": "bad.safetensors",
     "sd": "needs --prompt or --prompts",
@@ -375,6 +382,7 @@ MISTAKES = {
     """sd -p a --args '{"eta": "0.5"}'""": "not the text '0.5'",
     """sd -p a --args '{"generator": 1}'""": "Use --seed",
     """sd -p a --steps 2 --args '{"num_inference_steps": 3}'""": "so does a flag",
+    """sd -p a --args '{"num_images_per_prompt": 1.5}'""": "a whole number from 1 up, not 1.5",
     "sd -p a --image file": "Cannot read the image file",
     "sd -p a --dtype int8": "use bf16, fp16 or fp32",
     "sd -p a --dtype vea=fp32": "no model 'vea'. Did you mean 'vae'?",
@@ -400,10 +408,10 @@ MISTAKES = {
     "sd -p a -o file/a.png": "Cannot write in file",
     "sd -p a --trace sd": "name a file",
     "sd -p a --offload-to-disk-path file/spill": "as the spill folder",
-    "sd -p a --max-host-memory 8": "8GB",
+    "sd -p a --max-host-memory 8": "--max-host-memory='8' has no unit",
     "sd -p a --offload-type block": "block_level",
     "sd -p a --io-backend uring": "threads",
-    "sd -p a --device gpu": "gpu",
+    "sd -p a --device gpu": "--device must be a device",
 }
 
 
@@ -424,6 +432,22 @@ def test_a_damaged_checkpoint_gets_one_line():
     result = invoke(f"cut {SMALL}")
     assert result.exit_code == 1
     assert re.fullmatch(r"error: .*diffusion_pytorch_model\.safetensors.*\n", result.output)
+
+
+def test_a_component_without_its_folder_is_named():
+    shutil.copytree("sd", "part", ignore=shutil.ignore_patterns("tokenizer"))
+    assert "error: part has no folder for tokenizer." in invoke(f"part {SMALL}").stderr
+
+
+def test_a_file_of_another_model_is_named():
+    shutil.copytree("sd", "mixed")
+    shutil.copy("sd/vae/diffusion_pytorch_model.safetensors", "mixed/unet")
+    assert "error: The file of unet has no weight conv_in.weight." in invoke(f"mixed {SMALL}").stderr
+
+
+def test_a_world_size_that_is_no_number_gets_one_line(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "many")
+    assert re.fullmatch(r"error: WORLD_SIZE is set.*\n", invoke("ddpm").output)
 
 
 @pytest.mark.hub

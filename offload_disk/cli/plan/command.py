@@ -12,6 +12,7 @@ import typer
 from offload_disk.api import check_options, dry_plan, resolve_device
 from offload_disk.cli import options
 from offload_disk.cli.headers import Files, find_files
+from offload_disk.cli.paths import expanded
 from offload_disk.cli.plan.forecast import Forecast, Speeds, with_more_memory
 from offload_disk.cli.plan.report import Report
 from offload_disk.cli.skeletons import Skeleton, build_skeletons
@@ -104,6 +105,6 @@ def _streamed_from(planned: Plan, files: Files, skeletons: dict[str, Skeleton], 
     stepping = [skeletons[name] for name in planned.step_components]
     size = sum(placed.nbytes for placed in planned.groups if placed.component in planned.step_components)
     if 2 * sum(skeleton.spill_bytes or 0 for skeleton in stepping) > size:
-        return (spill_folder or default_folder()).expanduser()
+        return expanded(spill_folder or default_folder())
     paths = [files.folder / name for skeleton in stepping for name in skeleton.files]
     return max(filter(Path.is_file, paths), key=lambda path: path.stat().st_size, default=files.folder)

@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,8 @@ from PIL import Image, ImageOps
 
 from offload_disk.cli.failures import explained
 from offload_disk.cli.options import check_name
-from offload_disk.errors import ArgumentError
+from offload_disk.cli.paths import expanded
+from offload_disk.errors import ArgumentError, OffloadWarning
 
 _NAMES = {
     "--prompt": ("prompt",),
@@ -100,15 +102,21 @@ def make_call(pipeline_class: type, request: Request, has_prompt: bool) -> Call:
         if parameter.default is parameter.empty and name not in keywords and name not in ("prompt", *_OURS):
             raise ArgumentError(f"{title} needs {'--image' if name == 'image' else f'{name!r} in --args'}.")
 
+    def value_of(name: str | None) -> Any:
+        return keywords.get(name, parameters[name].default) if name in parameters else None
+
     def setting(flag: str) -> Any:
-        name = _name_for(flag, parameters)
-        return None if name is None else keywords.get(name, parameters[name].default)
+        return value_of(_name_for(flag, parameters))
+
+    if request.negative_prompt is not None and value_of("true_cfg_scale") == 1:
+        message = f"""{title} ignores --negative-prompt. Turn it on with --args '{{"true_cfg_scale": 4}}'."""
+        warnings.warn(message, OffloadWarning, stacklevel=1)
 
     fps = request.fps or setting("--fps") or _USUAL_FPS
     moves = is_video and setting("--frames") != 1
     count = setting("--count") or 1
     steps = setting("--steps")
-    strength = keywords.get("strength", parameters["strength"].default) if "strength" in parameters else None
+    strength = value_of("strength")
     doubt = None
     if isinstance(steps, int) and isinstance(strength, float) and steps * strength < 1:
         doubt = f"a strength of {strength} leaves no whole step of --steps {steps}"
@@ -156,6 +164,8 @@ def _from_flags(title: str, parameters: Mapping[str, Any], request: Request) -> 
 def _from_json(parameter: inspect.Parameter, value: Any) -> Any:
     if parameter.name.endswith("image") and isinstance(value, str):
         return _read_image(Path(value))
+    if parameter.name in _NAMES["--count"] and not (type(value) is int and value >= 1):  # it numbers the files
+        raise ArgumentError(f"--args: {parameter.name!r} takes a whole number from 1 up, not {json.dumps(value)}.")
     # Annotations in diffusers are too loose to enforce, but a quoted number or truth value is always a mistake.
     if isinstance(parameter.default, bool | int | float) and isinstance(value, str):
         example = json.dumps(parameter.default)
@@ -164,5 +174,5 @@ def _from_json(parameter: inspect.Parameter, value: Any) -> Any:
 
 
 def _read_image(path: Path) -> Image.Image:
-    with explained(f"Cannot read the image {path}", ArgumentError), Image.open(path.expanduser()) as image:
+    with explained(f"Cannot read the image {path}", ArgumentError), Image.open(expanded(path)) as image:
         return ImageOps.exif_transpose(image).convert("RGB")

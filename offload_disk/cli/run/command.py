@@ -13,6 +13,7 @@ from offload_disk.api import check_options, resolve_device
 from offload_disk.cli import options
 from offload_disk.cli.checkpoints import check_fp8, denoisers, find_checkpoint
 from offload_disk.cli.options import model_option, offload_option
+from offload_disk.cli.paths import expanded
 from offload_disk.cli.run import arguments, outputs, pipelines
 from offload_disk.cli.run.generation import Settings, generate
 from offload_disk.cli.run.loras import parse_lora
@@ -96,7 +97,7 @@ def run(
     )  # fmt: skip
     dtypes = options.parse_dtypes(dtype)
     if trace is not None:
-        outputs.check_trace(trace := trace.expanduser())
+        outputs.check_trace(trace := expanded(trace))
 
     with join_ranks() as ranks:
         offload_options: dict[str, Any] = {

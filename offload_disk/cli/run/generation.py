@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from offload_disk.api import Offload, enable_group_offload, record_timeline
-from offload_disk.cli.checkpoints import denoisers, model_classes
+from offload_disk.cli.checkpoints import check_folders, denoisers, model_classes
 from offload_disk.cli.failures import explained
 from offload_disk.cli.headers import local_files
 from offload_disk.cli.run import outputs, pipelines
@@ -60,6 +60,8 @@ def generate(settings: Settings, jobs: Sequence[Job], ranks: Ranks) -> str | Non
 def _set_up(settings: Settings, first_job: Job) -> tuple[Any, Offload]:
     recipe = settings.recipe
     folder = recipe.checkpoint.download(recipe.variant, without=list(recipe.denoiser_files))
+    if recipe.checkpoint.single_file is None:
+        check_folders(folder, recipe.expected & recipe.checkpoint.components.keys())
     files = local_files(recipe.checkpoint, folder, recipe.denoiser_files)
     files.check_variant(model_classes(recipe.checkpoint), recipe.variant)
     rehearse(recipe, files, _keywords(settings, first_job), settings.offload_options, settings.vae_tiling)

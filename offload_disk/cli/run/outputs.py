@@ -16,6 +16,7 @@ import numpy as np
 from PIL import Image
 
 from offload_disk.cli.failures import explained
+from offload_disk.cli.paths import expanded
 from offload_disk.cli.run.arguments import Call
 from offload_disk.errors import ArgumentError, OffloadError
 
@@ -40,7 +41,7 @@ class Job:
 
 def single_job(prompt: str | None, output: Path | None, call: Call, grid: bool) -> Job:
     suffixes = _VIDEO_SUFFIXES if call.fps else _IMAGE_SUFFIXES
-    output = (output or Path(f"output{suffixes[0]}")).expanduser()
+    output = expanded(output or f"output{suffixes[0]}")
     if output.is_dir() or output.suffix.lower() not in suffixes:
         kind = "a video" if call.fps else "an image"
         raise ArgumentError(f"--output {output}: the result is {kind}, so name a file ending in {', '.join(suffixes)}.")
@@ -50,7 +51,7 @@ def single_job(prompt: str | None, output: Path | None, call: Call, grid: bool) 
 
 def jobs_in_folder(prompts: Sequence[str], folder: Path | None, call: Call, grid: bool, settings: Any) -> list[Job]:
     """A name ends in a digest of the prompt and `settings`, so that a rerun never takes another run's file for done."""
-    folder = (folder or Path("outputs")).expanduser()
+    folder = expanded(folder or "outputs")
     if folder.suffix.lower() in (*_VIDEO_SUFFIXES, *_IMAGE_SUFFIXES) and not folder.is_dir():
         raise ArgumentError(f"--output {folder}: with --prompts, name a folder.")
     _check_writable(folder)

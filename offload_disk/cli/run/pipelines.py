@@ -63,8 +63,7 @@ def choose_class(checkpoint: Checkpoint, name: str | None, has_image: bool) -> A
 
     known = [name for name in dir(diffusers) if "Pipeline" in name]
     wanted = name or checkpoint.index["_class_name"]
-    if wanted not in known:
-        check_name(wanted, [k for k in known if k[0] == wanted[:1].upper()], "This diffusers has no pipeline")
+    check_name(wanted, known, "This diffusers has no pipeline")
     chosen = getattr(diffusers, wanted)
     if not (isinstance(chosen, type) and issubclass(chosen, diffusers.DiffusionPipeline)):
         raise ArgumentError(f"{wanted} is no DiffusionPipeline. Call `enable_group_offload` on it from Python.")
@@ -93,8 +92,17 @@ def load(recipe: Recipe, found: Files) -> Any:
             pipe = recipe.pipeline_class.from_pretrained(str(folder), variant=recipe.variant, dtype=dtypes, **apart)
         else:
             pipe = _load_single_file(recipe, folder, dtypes["default"], apart)
+    _check_loaded(pipe)
     load_loras(pipe, recipe.loras)
     return pipe
+
+
+def _check_loaded(pipe: Any) -> None:
+    """diffusers only logs the weights that a file lacks, and leaves them on the meta device."""
+    for name, component in pipe.components.items():
+        for key, weight in component.named_parameters() if isinstance(component, torch.nn.Module) else ():
+            if weight.is_meta:
+                raise OffloadError(f"The file of {name} has no weight {key}. Check that it belongs to this model.")
 
 
 def _load_single_file(recipe: Recipe, folder: Path, dtype: torch.dtype, apart: dict[str, Any]) -> Any:

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from pathlib import Path
 
+from offload_disk.cli.paths import expanded
 from offload_disk.errors import ArgumentError
 
 # UTF-32's little-endian mark begins with UTF-16's.
@@ -21,7 +22,7 @@ _END_OF_FILE = "\x1a"  # which Windows' `copy` appends
 
 def read_prompts(path: Path) -> list[str]:
     try:
-        data = path.expanduser().read_bytes()
+        data = expanded(path).read_bytes()
     except OSError as error:
         raise ArgumentError(f"Cannot read the prompts in {path}: {error.strerror}.") from None
     # Files that were joined have marks in the middle, and text pasted from the web has no-break spaces.

@@ -53,7 +53,7 @@ class Ranks:
 
 @contextmanager
 def join_ranks() -> Iterator[Ranks]:
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    if os.environ.get("WORLD_SIZE", "") in ("", "1"):
         yield Ranks()
         return
     # Ranks exchange a few numbers only. NCCL would take VRAM for that.
