@@ -15,7 +15,9 @@ from torch._C import DisableTorchFunctionSubclass
 
 from offload_disk.runtime.backward import SavingReferences, as_used, forget_autocast_copies
 from offload_disk.runtime.bound import UNWATCHED, BoundBuffer, stand_down
+from offload_disk.runtime.kept import KeptWeights
 from offload_disk.runtime.route import Load
+from offload_disk.runtime.slots import Views
 from offload_disk.runtime.stand_in import StandIn
 from offload_disk.runtime.value import Cell, Value, copy_at, plain_mode
 from offload_disk.store import Extent, phase_of
@@ -46,12 +48,12 @@ class Site:
 class Binding:
     def __init__(self, site: Site) -> None:
         self._site = site
-        self._cells: list[Cell] = []
+        self._cells: list[tuple[Cell, Views, int]] = []  # those that it bound, and where
         self._bound: list[tuple[dict[str, Any], str, StandIn, torch.Tensor, int, int]] = []
         self._saving: SavingReferences | None = None
 
-    def bind(self, loaded: Sequence[torch.Tensor], on_device: bool, compiled: bool) -> None:
-        """`loaded` are the load's tensors. The compiler gets torch's own classes, which it knows."""
+    def bind(self, loaded: Views, on_device: bool, compiled: bool) -> None:
+        """The compiler gets torch's own classes, which it knows."""
         cells, bound, recording = self._cells, self._bound, torch.is_grad_enabled()
         with DisableTorchFunctionSubclass():
             for holder, key, extent, index, cls in self._site.entries:
@@ -61,11 +63,13 @@ class Binding:
                 cell = stand_in._cell
                 base = cell.bound
                 if base is None:
-                    value, base = cell.value, loaded[index]
+                    value, views = cell.value, loaded
                     if not (value.extent is extent and value.as_stored and on_device):
-                        base = _bring(cell, base if value.extent is extent else None)
-                    cells.append(cell)
-                    cell.bound = base
+                        stored = loaded.tensors[index]
+                        if (base := _bring(cell, stored if value.extent is extent else None)) is not stored:
+                            views, index = Views([base]), 0
+                    cells.append((cell, views, index))
+                    base = cell.bound = views.tensors[index]
                 if not stand_in._whole:
                     base = stand_in.view_of(base)
                 if compiled:
@@ -81,13 +85,24 @@ class Binding:
                     holder[key] = tensor
         if recording and SavingReferences.needed():
             saving = self._saving = SavingReferences()
-            for cell in cells:
-                assert cell.bound is not None
-                saving.add(cell.bound, cell.keeper.reloader(self._site.key, cell))
+            for cell, views, index in cells:
+                saving.add(views.tensors[index], cell.keeper.reloader(self._site.key, cell))
             saving.__enter__()
 
-    def unbind(self) -> None:
-        """Put the stand-ins back and store what `forward` wrote. Safe to call again after an interrupt."""
+    def unbind(self, kept: KeptWeights | None) -> None:
+        """Put the stand-ins back and store what `forward` wrote. Safe to call again after an interrupt.
+
+        The weights that someone still views go to `kept`.
+        """
+        cells = self._cells
+        self._let_go()
+        forget_autocast_copies()
+        if kept is not None:
+            for cell, views, index in cells:
+                if views.holders(index):
+                    kept.add(cell, views, index)
+
+    def _let_go(self) -> None:
         if self._saving is not None:
             self._saving.end()
         for norm in self._site.norms:
@@ -101,7 +116,6 @@ class Binding:
             for entry in bound:
                 if sys.getrefcount(entry[3]) > 2:  # someone besides the entry and this call has kept the tensor
                     stand_down(entry[3], entry[2])
-        forget_autocast_copies()
 
     def _take_back(self) -> None:
         changed = [
@@ -118,7 +132,7 @@ class Binding:
         for holder, key, stand_in, tensor, _, _ in self._bound:
             if holder.get(key) is tensor:
                 holder[key] = stand_in
-        for cell in self._cells:
+        for cell, _, _ in self._cells:
             cell.bound = None
         self._bound, self._cells = [], []
 

@@ -14,6 +14,7 @@ from offload_disk.runtime.binding import Binding
 from offload_disk.runtime.component import Component
 from offload_disk.runtime.hooks import COMPILED_CALL, ForwardHook
 from offload_disk.runtime.inputs import moved, tensors_in
+from offload_disk.runtime.kept import KeptWeights
 from offload_disk.runtime.route import Fill
 from offload_disk.runtime.timeline import Lane
 
@@ -36,10 +37,12 @@ class Calls:
     def __init__(self, schedule: "Schedule") -> None:
         self._schedule = schedule
         self.frames: list[_Frame] = []
+        self.kept = KeptWeights()
 
     def enter(self, hook: ForwardHook, component: Component, args: Any, kwargs: Any, compiling: bool) -> Any:
         """Get ready for a hooked `forward`. Returns what to call, and its arguments. `leave` must follow."""
         schedule, frames = self._schedule, self.frames
+        self.kept.look()
         if all(frame.component is not component for frame in frames):
             args, kwargs = self._enter_component(hook, component, args, kwargs)
         counters, route = schedule.counters, schedule.route
@@ -54,7 +57,7 @@ class Calls:
                 _refuse_freezing()
             frame.fill, views = schedule.acquire(site.key, site.load)
             frame.binding = Binding(site)
-            frame.binding.bind(views.tensors, schedule.loads_on_device, compiling)
+            frame.binding.bind(views, schedule.loads_on_device, compiling)
             frame.started = route.timeline and route.timeline.now()
             counters.binds += 1
         counters.hook_seconds += time.perf_counter() - start - (counters.stall_seconds - stalled)
@@ -65,7 +68,7 @@ class Calls:
         start = time.perf_counter()
         try:
             while len(self.frames) > depth:
-                self._end(self.frames[-1])
+                self._end(self.frames[-1], failed=error is not None)
         except BaseException as failure:  # a frame that stayed would make the model look busy for ever
             self.leave(depth, failure)
             raise
@@ -78,6 +81,7 @@ class Calls:
         while self.frames:
             if binding := self.frames.pop().binding:
                 binding.restore()
+        self.kept.abandon()
 
     def _enter_component(self, hook: ForwardHook, component: Component, args: Any, kwargs: Any) -> Any:
         schedule = self._schedule
@@ -109,11 +113,12 @@ class Calls:
         schedule.catch_up(component, replan=budget.adapt(entry, size, busy, schedule.plan.device_bytes))
         budget.begin(entry, size)
 
-    def _end(self, frame: _Frame) -> None:
+    def _end(self, frame: _Frame, failed: bool) -> None:
         """Each step is done once, so that this can be called again after an error in it."""
         if frame.binding is not None:
-            frame.binding.unbind()
+            frame.binding.unbind(None if failed else self.kept)  # a traceback holds views that nobody will use
             frame.binding = None
+            self.kept.look()
         if frame.autograd_threads is not None:
             torch._C._set_multithreading_enabled(frame.autograd_threads)
         fill, frame.fill = frame.fill, None

@@ -106,6 +106,7 @@ class Schedule:
     def settle(self, strict: bool = True) -> None:
         """Take in what has changed in the models."""
         with self.lock, plain_mode():
+            self.calls.kept.look()
             components = self.components
             changed = [component.refresh() for component in components if component.keeper.touched]
             if any(changed) or self._planned != len(components):
@@ -140,6 +141,7 @@ class Schedule:
             self._require_idle("release it")
             if self.closed:
                 return
+            self.calls.kept.look()
             self.prefetcher.reset()
             self.route.release()
             self.has_run = False
@@ -154,6 +156,7 @@ class Schedule:
                 for component in components:
                     component.close(restored.pop(0))
                     self._forget(component)
+                self.calls.kept.look()
                 self.close_if_empty()
             if not self.closed:
                 self.settle(strict=False)

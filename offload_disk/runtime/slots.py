@@ -20,6 +20,10 @@ class Views:
     def held(self) -> bool:
         return list(map(_use_count, self._handles)) != self._idle
 
+    def holders(self, index: int) -> int:
+        """How many other tensors view the one at `index`."""
+        return _use_count(self._handles[index]) - self._idle[index]
+
 
 class Ring:
     """Hands out ranges of an arena of equal slots, in turn.

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from offload_disk.store import CPU_ALIGNMENT, Extent, Memory, phase_of, span
+from offload_disk.store import extent as extents
 
 if TYPE_CHECKING:
     from offload_disk.runtime.keeper import Keeper
@@ -84,7 +85,7 @@ class Value:
 
 
 class Cell:
-    """A weight's current value. While its group runs, `bound` is the tensor that holds it."""
+    """A weight's current value. While its group runs or a view of it is kept, `bound` is the tensor that holds it."""
 
     __slots__ = ("__weakref__", "bound", "edits", "keeper", "name", "value")
 
@@ -121,12 +122,7 @@ def flat(tensor: torch.Tensor) -> torch.Tensor:
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether the elements fill their span exactly once, so that `.to()` keeps the strides."""
-    expected = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size != 1 and stride != expected:
-            return False
-        expected *= size
-    return True
+    return extents.is_dense(tensor.shape, tensor.stride())
 
 
 def move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

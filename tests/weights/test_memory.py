@@ -64,3 +64,41 @@ def test_a_weight_that_is_kept_beyond_its_forward_stays_the_weight(make_pair, se
     pair.both(lambda model: model.blocks[1].up.weight.mul_(2), mode)
     pair.both(lambda model: setattr(model.blocks[2].up.weight, "data", model.blocks[2].up.weight + 1))
     pair.check(mode)
+
+
+class Viewing(nn.Linear):
+    def forward(self, x):
+        vars(self).setdefault("kept", [self.weight.data.t()])
+        self.kept[0][0].add_(0.25)
+        return x @ self.kept[0] + super().forward(x)
+
+
+def keep_views(model):
+    model.blocks[0].up.__class__ = model.blocks[3].up.__class__ = Viewing
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["as stored", "widened"])
+def test_a_view_that_is_kept_beyond_its_forward_stays_a_view_of_the_weight(make_pair, setup, mode, dtype, recwarn):
+    pair = make_pair(setup, lambda: Net(blocks=5), before=keep_views)
+    pair.both(lambda model: model.to(dtype))
+    pair.agree(pair.run, mode)
+    pair.both(lambda model: model.blocks[0].up.kept[0].mul_(2), mode)
+    pair.both(lambda model: model.blocks[3].up.weight.mul_(2), mode)
+    pair.check(mode)
+    pair.both(lambda model: model.load_state_dict(Net(blocks=5, seed=1).state_dict()))
+    pair.check(mode)
+
+
+def test_the_last_write_to_a_kept_view_outlives_it(make_pair, setup, recwarn):
+    def write_and_drop(model):
+        model.blocks[0].up.__class__ = nn.Linear
+        vars(model.blocks[0].up).pop("kept")[0].mul_(2)
+
+    pair = make_pair(setup, lambda: Net(blocks=5), before=keep_views)
+    pair.agree(pair.run)
+    pair.both(write_and_drop)
+    pair.check()
+    assert pair.model.blocks[0].up.weight._cell.bound is None
+    pair.offload.close(restore=True)
+    pair.agree(lambda model: model.state_dict())
