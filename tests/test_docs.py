@@ -6,9 +6,11 @@ from pathlib import Path
 import diffusers
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import offload_disk
 from tests.support import models
+from tests.support.loras import lora_for
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -30,6 +32,7 @@ def checkpoint(tmp_path_factory):
 def test_a_sample_runs(code, checkpoint, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("weights.bin").write_bytes(bytes(4 << 20))
+    save_file(lora_for(models.flux(), "transformer"), "style.safetensors")
     code = re.sub(r'from_pretrained\("[^"]+"', f"from_pretrained({str(checkpoint)!r}", code)
     code = re.sub(
         r'pipe\(("[^"]+")\)', r"pipe(\1, num_inference_steps=1, height=16, width=16, max_sequence_length=8)", code

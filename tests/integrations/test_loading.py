@@ -248,13 +248,13 @@ def test_weights_quantized_on_load_are_spilled_in_batches(library, config, tmp_p
     plain = load()
     with low_memory_loading(spill):
         model, _ = load(), load()
-    with torch.no_grad():
-        assert torch.equal(model(**inputs)[0], plain(**inputs)[0])
     weights = packed_weights(model)
     in_ram = sum(weights[name].nbytes for name, file in files_of(weights).items() if file is None)
     assert in_ram <= copies.BATCH_BYTES // 16
     assert 2 < len(spill_files(spill)) < len(weights) / 5
     assert stores[1].bytes_written == 0
+    with torch.no_grad():  # last, since on some CPUs it repacks NF4 weights
+        assert torch.equal(model(**inputs)[0], plain(**inputs)[0])
 
 
 def anonymous_bytes():

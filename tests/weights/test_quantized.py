@@ -50,6 +50,7 @@ def load(tmp_path_factory):
             for loader in (BnB4BitDiffusersQuantizer, BnB8BitDiffusersQuantizer):  # they insist on a GPU
                 patch.setattr(loader, "validate_environment", lambda *args, **kwargs: None)
                 patch.setattr(loader, "update_device_map", lambda self, device_map: {"": "cpu"})
+            patch.setattr(bnb.nn.modules, "has_avx512bf16", lambda: False)  # its repacking fails on narrow layers
             return FLUX.from_pretrained(folder, quantization_config=config, torch_dtype=torch.float32)
 
     return load
@@ -162,6 +163,16 @@ def test_an_offloaded_model_is_quantized(disk_pair, quantize):
     disk_pair.both(quantize)
     disk_pair.check()
     assert disk_pair.offload.plan.bytes_per_step < before
+
+
+@pytest.mark.skipif(not bnb.functional.has_avx512bf16(), reason="needs AVX-512 BF16")
+def test_nf4_weights_that_repack_themselves_in_their_first_forward(make_pair):
+    pair = make_pair("memory-leaf", lambda: Net(width=128), before=lambda model: (to_nf4(model), model.eval()))
+    pair.agree(pair.run)
+    assert pair.model.blocks[0].up.weight.quant_state.packing_format_for_cpu
+    pair.check()
+    assert pair.growth(pair.run) == 0
+    pair.agree(lambda model: model.state_dict())
 
 
 @pytest.mark.parametrize("quantize", [to_nf4, to_quanto, to_torchao])
