@@ -23,6 +23,8 @@ OUTLIER = 1.25
 """Under a budget, a group this many times the typical one is not allowed to size the slots."""
 FEW_OUTLIERS = 4
 """More than these, all resident, would leave a long stretch of the run with nothing to read."""
+SPARE_SHARE = 32
+"""A third slot is taken only if it is no larger than all the weights over this."""
 _EXPERT = re.compile(r"^(transformer|unet)_\d+$")
 
 
@@ -61,6 +63,7 @@ class _Planner:
         self.asked, self.tables = self._group()  # as the user asked for them
         self.trimmed, self.outliers = self._trim()  # as they stream
         self.pieces = self.trimmed
+        self.full_slots = self.slots + self._wants_spare_slot()
         self.tiers: dict[Piece, Tier] = {}
         self.splits: dict[Piece, list[Piece]] = {}  # of the pieces that the ring could not hold
 
@@ -111,6 +114,12 @@ class _Planner:
         most = max(most, self.largest_layer)
         return refine(self.asked, lambda piece: is_open(piece) and piece.footprint.slot > most), fixed
 
+    def _wants_spare_slot(self) -> bool:
+        """On the CPU no staging reads ahead of the slots, and with two the disk idles between uneven groups."""
+        slot = ring_for([piece for piece in self.trimmed if piece not in self.tables], 1, self.deep).slot_bytes
+        total = sum(component.root.nbytes for component in self.components)
+        return self.limits.on_cpu and self.limits.overlap and slot * SPARE_SHARE <= total
+
     def _ring(self, pieces: Iterable[Piece]) -> Ring:
         """The ring at its full size."""
         at_least = self.deep
@@ -118,7 +127,7 @@ class _Planner:
             # A table can rest in RAM only if it can cross in a slot. A small one is worth that.
             small = (align_up(table.footprint.slot) for table in self.tables if table.group.nbytes < LARGE_TABLE)
             at_least = max([at_least, *small])
-        return ring_for([piece for piece in pieces if piece not in self.tables], self.slots, at_least)
+        return ring_for([piece for piece in pieces if piece not in self.tables], self.full_slots, at_least)
 
     def _cost(self, piece: Piece) -> int:
         """What a resident takes on the onload device."""
@@ -226,7 +235,7 @@ class _Planner:
 
         streamed = within(Tier.DISK) if limits.on_cpu else within(Tier.DISK, Tier.HOST)
         if not self.splits:
-            ring = ring_for(streamed, self.slots, self.deep)
+            ring = ring_for(streamed, self.full_slots, self.deep)
         if not within(Tier.DISK):
             staging = staging.few() if within(Tier.DEVICE, Tier.HOST) else Staging()
         elif staging.nbytes > (enough := Staging.ideal(ring_for(streamed, 1, self.deep).slot_bytes)).nbytes:

@@ -28,6 +28,14 @@ def test_without_budgets_only_the_rings_are_held():
     assert 200 * MIB <= plan.host_bytes == plan.staging_bytes < 232 * MIB
 
 
+def test_on_the_cpu_small_groups_get_a_third_slot_and_give_it_up_first():
+    few, many = [describe(stack(8, 40 * MIB))], [describe(stack(40, 40 * MIB))]
+    assert (make_plan(few, cpu(None)).slots, make_plan(many, gpu(None, None)).slots) == (2, 2)
+    for budget, slots in ((None, 3), (120 * MIB, 3), (119 * MIB, 2)):
+        plan = make_plan(many, cpu(budget))
+        assert (plan.slots, plan.slot_bytes, len(plan.groups)) == (slots, 40 * MIB, 40)
+
+
 def test_without_overlap_there_is_one_slot():
     assert make_plan([describe(stack(8, MIB))], gpu(None, None, overlap=False)).slots == 1
 
@@ -50,7 +58,7 @@ def test_memory_goes_to_the_most_used_component_first():
 
 @pytest.mark.parametrize(("residents", "longest_resident", "longest_streamed"), [(8, 1, 3), (16, 1, 1), (24, 3, 1)])
 def test_residents_are_spread_evenly(residents, longest_resident, longest_streamed):
-    plan = make_plan([describe(stack(32, 40 * MIB))], cpu((residents + 2) * 40 * MIB))
+    plan = make_plan([describe(stack(32, 40 * MIB))], cpu((residents + 3) * 40 * MIB))
     runs = [(tier, len(list(run))) for tier, run in groupby(tiers(plan).values())]
     assert max(length for tier, length in runs if tier is Tier.HOST) == longest_resident
     assert max(length for tier, length in runs if tier is Tier.DISK) == longest_streamed

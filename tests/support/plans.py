@@ -88,7 +88,8 @@ def check_memory(plan, limits, measure=footprint):
         return [(placed.group, measure(placed.group)) for placed in plan.groups if placed.tier in tiers]
 
     streamed = held(Tier.DISK) if limits.on_cpu else held(Tier.DISK, Tier.HOST)
-    assert plan.slots in ((1, 2 if limits.overlap else 1) if streamed else (0,))
+    most_slots = (3 if limits.on_cpu else 2) if limits.overlap else 1
+    assert (1 <= plan.slots <= most_slots) if streamed else plan.slots == 0
     assert all(size.slot <= plan.slot_bytes for group, size in streamed if not group.outer)
     outer = {(group.component, group.members[0].module): size.slot for group, size in streamed if group.outer}
     for (component, path), nbytes in outer.items():
