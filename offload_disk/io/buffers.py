@@ -32,11 +32,12 @@ def host_buffer(
     device: torch.device | None = None,
     fallbacks: Fallbacks | None = None,
     huge: bool = True,
+    lazily: bool = False,
 ) -> HostBuffer:
     """At least `nbytes` of whole pages, huge ones if it is large enough. A forked child must not touch them.
 
     With `lock` they are pinned for `device` if that is a GPU, and otherwise locked in RAM. If that fails they are
-    pageable, with a warning.
+    pageable, with a warning. `lazily` lets the first read into a page fault it in, instead of the caller now.
     """
     nbytes = max(1, -(-nbytes // mmap.PAGESIZE)) * mmap.PAGESIZE
     fallbacks = fallbacks or Fallbacks()
@@ -60,7 +61,7 @@ def host_buffer(
             )
     elif lock:
         try:
-            lock_pages(data.data_ptr(), nbytes)
+            lock_pages(data.data_ptr(), nbytes, lazily)
             return HostBuffer(data, pinned=False, locked=True)
         except OSError as error:
             limit = lock_limit()

@@ -148,7 +148,7 @@ class HostRoute(Route[HostFill]):
         self._arena, self._in_arena = None, set()
 
     def _allocate(self, nbytes: int, lock: bool) -> torch.Tensor:
-        return self.counters.host.track(host_buffer(nbytes, lock=lock, fallbacks=self.fallbacks).data)
+        return self.counters.host.track(host_buffer(nbytes, lock=lock, lazily=True, fallbacks=self.fallbacks).data)
 
     def _read(self, fill: HostFill, buffer: torch.Tensor) -> HostFill:
         load = fill.load

@@ -59,6 +59,12 @@ def test_a_locked_buffer_is_locked():
 
 
 @linux_only
+def test_a_lazily_locked_buffer_is_locked_as_it_is_used():
+    buffer = host_buffer(8192, lazily=True)
+    assert buffer.locked and {"lo", "lf"} <= set(flags_at(buffer.data.data_ptr()))
+
+
+@linux_only
 def test_past_the_memlock_limit_an_ordinary_user_gets_pageable_memory_and_one_warning():
     def child():
         import resource

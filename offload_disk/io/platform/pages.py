@@ -13,6 +13,7 @@ from pathlib import Path
 from offload_disk.io.platform.libc import last_error, libc_function
 
 HUGE_PAGE = 2 << 20
+_MLOCK_ONFAULT = 1
 
 _not_inherited: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
 
@@ -45,12 +46,15 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_disown_mappings)
 
 
-def lock_pages(address: int, nbytes: int) -> None:
-    """Keep the pages in RAM until they are unmapped, or raise OSError."""
+def lock_pages(address: int, nbytes: int, lazily: bool = False) -> None:
+    """Keep the pages in RAM until they are unmapped, or raise OSError. `lazily` leaves each to its first use."""
     if sys.platform == "win32":
         from offload_disk.io.platform import windows
 
         return windows.lock_pages(address, nbytes)
+    mlock2 = libc_function("mlock2", ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint)
+    if lazily and mlock2 is not None and mlock2(address, nbytes, _MLOCK_ONFAULT) == 0:
+        return
     mlock = libc_function("mlock", ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t)
     if mlock is None:
         raise OSError(errno.ENOSYS, "this system has no mlock")
