@@ -56,7 +56,8 @@ class _Planner:
         self.components = components
         self.budget = limits.host if limits.on_cpu else limits.device  # of the onload device
         self.slots = 2 if limits.overlap else 1
-        self.deep = deep_slot(sum(component.root.nbytes for component in components))
+        self.total = sum(component.root.nbytes for component in components)
+        self.deep = deep_slot(self.total)
         self.largest_layer = max((component.root.largest_layer for component in components), default=0)
         self.most_uses = max((component.model.uses for component in components), default=0)
 
@@ -117,8 +118,7 @@ class _Planner:
     def _wants_spare_slot(self) -> bool:
         """On the CPU no staging reads ahead of the slots, and with two the disk idles between uneven groups."""
         slot = ring_for([piece for piece in self.trimmed if piece not in self.tables], 1, self.deep).slot_bytes
-        total = sum(component.root.nbytes for component in self.components)
-        return self.limits.on_cpu and self.limits.overlap and slot * SPARE_SHARE <= total
+        return self.limits.on_cpu and self.limits.overlap and slot * SPARE_SHARE <= self.total
 
     def _ring(self, pieces: Iterable[Piece]) -> Ring:
         """The ring at its full size."""

@@ -19,7 +19,7 @@ from offload_disk.runtime.kept import KeptWeights
 from offload_disk.runtime.route import Load
 from offload_disk.runtime.slots import Views
 from offload_disk.runtime.stand_in import StandIn
-from offload_disk.runtime.value import Cell, Value, copy_at, plain_mode
+from offload_disk.runtime.value import Cell, copy_at, plain_mode
 from offload_disk.store import Extent, phase_of
 
 _make = torch.Tensor._make_subclass
@@ -64,9 +64,10 @@ class Binding:
                 base = cell.bound
                 if base is None:
                     value, views = cell.value, loaded
-                    if not (value.extent is extent and value.as_stored and on_device):
+                    shared = cell.sharers is not None and len(cell.sharers) > 1 and value.in_memory
+                    if shared or not (value.extent is extent and value.as_stored and on_device):
                         stored = loaded.tensors[index]
-                        if (base := _bring(cell, stored if value.extent is extent else None)) is not stored:
+                        if (base := _bring(cell, stored if value.extent is extent else None, shared)) is not stored:
                             views, index = Views([base]), 0
                     cells.append((cell, views, index))
                     base = cell.bound = views.tensors[index]
@@ -137,12 +138,13 @@ class Binding:
         self._bound, self._cells = [], []
 
 
-def _bring(cell: Cell, stored: torch.Tensor | None) -> torch.Tensor:
+def _bring(cell: Cell, stored: torch.Tensor | None, shared: bool) -> torch.Tensor:
     if stored is None:
         cell.keeper.touched = True
         return cell.keeper.copy(cell)
     with plain_mode():
-        return cell.value.arrive(stored, cell.keeper.device)
+        base = cell.value.arrive(stored, cell.keeper.device)
+        return copy_at(base, phase_of(base)) if shared and base is stored and base.is_cpu else base
 
 
 def _store(stand_in: StandIn, tensor: torch.Tensor, base: torch.Tensor | None, written: bool, moved: bool) -> None:
@@ -154,6 +156,6 @@ def _store(stand_in: StandIn, tensor: torch.Tensor, base: torch.Tensor | None, w
             return
         if moved or base is None or (tensor.shape, tensor.dtype) != (stand_in.shape, stand_in.dtype):
             cell, base = Cell(cell.keeper, cell.name, cell.value), tensor
-        cell.keeper.commit(cell, Value.of(copy_at(base, phase_of(base))), must_fit=False)
+        cell.keeper.commit_written(cell, base)
         if cell is not stand_in._cell:
             stand_in.data = StandIn.of(cell)

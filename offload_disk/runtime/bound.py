@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from offload_disk.runtime.stand_in import OWN_ATTRIBUTES, StandIn, set_data
+from offload_disk.runtime.stand_in import OWN_ATTRIBUTES, StandIn, is_alias_of, set_data
 
 
 class _Watched(torch.Tensor):
@@ -39,6 +39,10 @@ class _Watched(torch.Tensor):
         else:
             torch.autograd.graph.increment_version(self)
         set_data(self, new)
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        part = torch.Tensor.__getitem__(self, index)
+        return part.as_subclass(BoundBuffer) if is_alias_of(part, self) else part  # for `weight[0].data.zero_()`
 
     @property
     def grad(self) -> None:  # type: ignore[override]

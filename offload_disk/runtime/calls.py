@@ -68,7 +68,7 @@ class Calls:
         start = time.perf_counter()
         try:
             while len(self.frames) > depth:
-                self._end(self.frames[-1], failed=error is not None)
+                self._end(self.frames[-1], lost=isinstance(error, OffloadError | torch.OutOfMemoryError))
         except BaseException as failure:  # a frame that stayed would make the model look busy for ever
             self.leave(depth, failure)
             raise
@@ -85,6 +85,11 @@ class Calls:
 
     def _enter_component(self, hook: ForwardHook, component: Component, args: Any, kwargs: Any) -> Any:
         schedule = self._schedule
+        if schedule.lost_in_fork and schedule.settings.device.type == "cpu":
+            raise OffloadError(
+                "A view of a streamed weight was alive at a fork, and the child has none of its memory. Start "
+                f"processes with 'spawn', and offload {component.settings.name} in each."
+            )
         if schedule.lost_in_fork:
             raise OffloadError(
                 f"{component.settings.name} was offloaded for {schedule.settings.device} before a fork, and only the "
@@ -113,10 +118,10 @@ class Calls:
         schedule.catch_up(component, replan=budget.adapt(entry, size, busy, schedule.plan.device_bytes))
         budget.begin(entry, size)
 
-    def _end(self, frame: _Frame, failed: bool) -> None:
+    def _end(self, frame: _Frame, lost: bool) -> None:
         """Each step is done once, so that this can be called again after an error in it."""
         if frame.binding is not None:
-            frame.binding.unbind(None if failed else self.kept)  # a traceback holds views that nobody will use
+            frame.binding.unbind(None if lost else self.kept)  # the bytes are in doubt, or the memory is needed
             frame.binding = None
             self.kept.look()
         if frame.autograd_threads is not None:

@@ -15,7 +15,7 @@ from offload_disk.errors import OffloadError
 from offload_disk.io import trim_heap
 from offload_disk.runtime.backward import SavingReferences, in_backward
 from offload_disk.runtime.value import CPU, Cell, Value, copy_at, is_borrowed, move, plain_mode
-from offload_disk.store import Extent, Memory, Store, bytes_of, phase_of
+from offload_disk.store import Extent, Memory, SourceFile, Store, bytes_of, phase_of
 
 if TYPE_CHECKING:
     from offload_disk.runtime.schedule import Schedule
@@ -80,6 +80,7 @@ class Keeper:
         with self.schedule.lock, plain_mode():
             self.require_open(cell.name)
             if cell.bound is not None:
+                _check_file(cell)
                 return move(copy_at(cell.bound, phase_of(cell.bound)), device or self.device)
             self.take_raw_writes([cell])
             return self._read(cell.value, device or self.device)
@@ -91,6 +92,7 @@ class Keeper:
         with schedule.lock, ExitStack() as loan:
             self.require_open(cell.name)
             if cell.bound is not None:
+                _check_file(cell)
                 yield cell.bound
                 return
             self.take_raw_writes([cell])
@@ -125,6 +127,7 @@ class Keeper:
         """The cell's value on the CPU, backed by a file where that is possible."""
         with self.schedule.lock, plain_mode():
             self.require_open(cell.name)
+            self.take_kept_writes()
             self.take_raw_writes([cell])
             extent = cell.value.extent
             if cell.bound is not None or cell.value.casts:
@@ -148,6 +151,10 @@ class Keeper:
                 self.touched = True
             return self._exposed[cell, cell.edits]
 
+    def take_kept_writes(self) -> None:
+        with self.schedule.lock:
+            self.schedule.calls.kept.look()
+
     def take_raw_writes(self, cells: Iterable[Cell]) -> None:
         """Keep what was written to these cells at an exposed address. No version shows that, only the bytes."""
         if not self._exposed:
@@ -161,7 +168,7 @@ class Keeper:
                     bytes_of(tensor), bytes_of(self._read(cell.value, self.device))
                 ):
                     continue
-                self.commit(cell, Value.of(copy_at(tensor, phase_of(tensor))), must_fit=False)
+                self.commit_written(cell, tensor)
                 self._exposed[cell, cell.edits] = tensor
 
     @contextmanager
@@ -217,6 +224,13 @@ class Keeper:
                 raise
             self.note_unspilled(error)
         cell.edits += 1
+        cell.sharers = None
+
+    def commit_written(self, cell: Cell, tensor: torch.Tensor) -> None:
+        """Keep a write that has happened in lent memory. If that was a resident, it no longer shows the old value."""
+        self.schedule.distrust(cell.value.extent)
+        with plain_mode():
+            self.commit(cell, Value.of(copy_at(tensor, phase_of(tensor))), must_fit=False)
 
     def note_unspilled(self, error: OffloadError) -> None:
         self.schedule.fallbacks.note("spill", f"Changed weights stay in RAM, outside the plan. {error}")
@@ -303,6 +317,12 @@ class Keeper:
                 return self._read(value, self.device)
             with self.schedule.borrow(key, value.extent) as stored:
                 return value.arrive(stored.detach(), self.device)
+
+
+def _check_file(cell: Cell) -> None:
+    """A bound weight may be a mapping, which shows its file as that is now."""
+    if isinstance(source := cell.value.extent.source, SourceFile):
+        source.check()
 
 
 def _is_same(left: torch.Tensor, right: torch.Tensor) -> bool:

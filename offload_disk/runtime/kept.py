@@ -9,8 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from offload_disk.runtime.slots import Views
-from offload_disk.runtime.value import Cell, Value, copy_at, plain_mode
-from offload_disk.store import phase_of
+from offload_disk.runtime.value import Cell, plain_mode
 
 
 @dataclass(slots=True)
@@ -38,12 +37,17 @@ class KeptWeights:
         for cell, kept in list(self._kept.items()):
             base = kept.views.tensors[kept.index]
             if base._version != kept.version and not cell.keeper.closed:
-                with plain_mode():
-                    cell.keeper.commit(cell, Value.of(copy_at(base, phase_of(base))), must_fit=False)
+                cell.keeper.commit_written(cell, base)
                 kept.version = base._version
             if kept.views.holders(kept.index) <= 1 or cell.keeper.closed:
                 cell.bound = None
                 del self._kept[cell]
+
+    def needed(self) -> bool:
+        """Whether any is still viewed, or has a write that is not stored."""
+        return any(
+            kept.views.holders(kept.index) > 1 or kept.hold._version != kept.version for kept in self._kept.values()
+        )
 
     def abandon(self) -> None:
         """Unbind all without touching a slot, which a forked child does not have."""

@@ -109,6 +109,8 @@ class _Saved:
         if isinstance(tensor, StandIn):
             self._cell = weakref.ref(tensor._cell)
             self._stored = tensor._cell.keeper, tensor._cell.name, tensor._cell.value, tensor._meta()
+            bound = tensor._cell.bound  # kept, and so written in place
+            self._copy = bound.clone() if written and bound is not None else None
         else:
             self._data = tensor.data
             self._copy = tensor.detach().clone() if written else None
@@ -118,6 +120,8 @@ class _Saved:
             keeper, name, value, layout = self._stored
             cell = self._cell() or Cell(keeper, name, value)
             cell.value = value
+            if self._copy is not None and cell.bound is not None:
+                cell.bound.copy_(self._copy)
             self._tensor.data = StandIn.of(cell, layout)
         else:
             self._tensor.data = self._data if self._copy is None else self._data.copy_(self._copy)

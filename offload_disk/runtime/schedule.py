@@ -195,12 +195,17 @@ class Schedule:
 
     def peek(self, extent: Extent) -> torch.Tensor | None:
         """The stored tensor, if it can be had without waiting for anything."""
+        self.calls.kept.look()
         if (load := self._residents.get(extent)) and (fill := self.route.residents.get(load)):
             return self.route.wait(fill).tensors[load.layout.index[extent]]
         if isinstance(extent.source, Memory) and isinstance(self.route, HostRoute):
             with plain_mode():
                 return extent.view(extent.source.data, extent.offset)
         return None
+
+    def distrust(self, extent: Extent) -> None:
+        """Its loaded copy was written, so `peek` must not serve that."""
+        self._residents.pop(extent, None)
 
     def carries(self, key: Hashable, extent: Extent) -> bool:
         return key in self.prefetcher.loads and extent in self.prefetcher.loads[key].layout.index
@@ -304,11 +309,12 @@ class Schedule:
             self.lock = threading.RLock()
         else:
             self.lock.release()
+        views_kept = self.calls.kept.needed()  # of slots, which the child lacks
         self.calls.abandon()
         self._shut_down.detach()
         if self.closed:
             return
-        if self.settings.device == CPU and isinstance(self.route, HostRoute):
+        if self.settings.device == CPU and isinstance(self.route, HostRoute) and not views_kept:
             self._start(HostRoute(self.route.engine, self.counters, self.fallbacks), self.prefetcher.order)
         else:
             self.closed = self.lost_in_fork = True

@@ -3,6 +3,7 @@
 A plain `state_dict` shares memory with its model, and people write weights through it. Such a write is passed on.
 """
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -45,19 +46,20 @@ class _Origin:
         if self.base._version == self.version or self.cell.keeper.closed:
             return
         self.version = self.base._version
+        self.cell.keeper.take_kept_writes()
         if self.cell.edits != self.edits:
             raise OffloadError(f"{self.cell.name} has changed since this state_dict was taken. Take a new one.")
         StandIn.of(self.cell).copy_(self.base)
+        self.cell.keeper.take_kept_writes()
         self.edits = self.cell.edits
 
 
 class Snapshot(torch.Tensor):
     _origin: _Origin
+    _precedes_stand_ins = True
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(issubclass(other, StandIn) for other in types):
-            return StandIn.__torch_function__(func, types, args, kwargs)
         kwargs = kwargs or {}
         origins = _origins(args, kwargs)
 
@@ -71,10 +73,13 @@ class Snapshot(torch.Tensor):
             origin.check()
         for origin in _origins(args[:1], kwargs) if may_write(func, kwargs) else ():
             origin.own_memory()
-        with DisableTorchFunctionSubclass():
-            result = func(*args, **kwargs)
-            if isinstance(result, torch.Tensor | list) or type(result) is tuple:
-                result = tree_map_only(torch.Tensor, keep_origin, result)
+        if stand_ins := [other for other in types if issubclass(other, StandIn)]:
+            result = stand_ins[0].__torch_function__(func, stand_ins, args, kwargs)
+        else:
+            with DisableTorchFunctionSubclass():
+                result = func(*args, **kwargs)
+                if isinstance(result, torch.Tensor | list) or type(result) is tuple:
+                    result = tree_map_only(torch.Tensor, keep_origin, result)
         for origin in origins:
             origin.pass_on_write()
         return result
@@ -99,7 +104,7 @@ class Snapshot(torch.Tensor):
         return array
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return self._plain().__deepcopy__(memo)
+        return copy.deepcopy(self._plain(), memo)  # which keeps it alive, since `memo` goes by `id`
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._plain().__reduce_ex__(protocol)
@@ -138,6 +143,7 @@ def take_snapshots(state: dict[str, Any]) -> None:
             if cell not in origins:
                 base = cell.keeper.map(cell)
                 origins[cell] = _Origin(cell, cell.value.extent, base, cell.edits, base._version, cell.value.in_memory)
+                cell.share_with(origins[cell])
             tensor = item.view_of(origins[cell].base)
             if item._original is not torch.nn.Parameter:
                 state[name] = item.dress(tensor)

@@ -110,6 +110,8 @@ class StandIn(torch.Tensor):
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if len(types) > 1 and any(hasattr(other, "_precedes_stand_ins") for other in types):
+            return NotImplemented  # a snapshot takes its precautions, and then calls this again
         kwargs = kwargs or {}
         if func is torch._has_compatible_shallow_copy_type:
             return isinstance(args[0], StandIn)
@@ -292,7 +294,9 @@ def _dispatch(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
             return tree_map_only(torch.Tensor, lambda view: StandIn.of(cell, view), views)
         if op is aten._to_copy.default and _is_plain_cast(first, kwargs):
             cell.keeper.take_raw_writes([cell])
-            return StandIn.of(Cell(cell.keeper, cell.name, cell.value.cast(kwargs["dtype"])))
+            cast = Cell(cell.keeper, cell.name, cell.value.cast(kwargs["dtype"]))
+            cast.sharers = cell.share_with(cast)
+            return StandIn.of(cast)
         if op.overloadpacket in operators.METADATA_READERS:
             return op(first._meta(), *args[1:], **{**kwargs, "device": kwargs.get("device") or cell.keeper.device})
         if op is aten.detach_.default:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 import torch
 
@@ -87,7 +88,7 @@ class Value:
 class Cell:
     """A weight's current value. While its group runs or a view of it is kept, `bound` is the tensor that holds it."""
 
-    __slots__ = ("__weakref__", "bound", "edits", "keeper", "name", "value")
+    __slots__ = ("__weakref__", "bound", "edits", "keeper", "name", "sharers", "value")
 
     def __init__(self, keeper: "Keeper", name: str, value: Value) -> None:
         self.keeper = keeper
@@ -95,7 +96,14 @@ class Cell:
         self.value = value
         self.edits = 0  # `value` also changes when the same bytes move
         self.bound: torch.Tensor | None = None
+        self.sharers: WeakSet[object] | None = None  # all that rely on the bytes of `value`, if others do
         keeper.cells.add(self)
+
+    def share_with(self, other: object) -> WeakSet[object]:
+        """While `other` lives, no `forward` gets the value's own RAM, where it could write."""
+        self.sharers = self.sharers or WeakSet([self])
+        self.sharers.add(other)
+        return self.sharers
 
 
 @contextmanager
