@@ -3,8 +3,6 @@
 import threading
 import warnings
 
-import torch
-
 
 class OffloadError(RuntimeError):
     """Offloading cannot go on. The message names the cause and says what to do."""
@@ -12,10 +10,6 @@ class OffloadError(RuntimeError):
 
 class ArgumentError(OffloadError, ValueError):
     """An argument is wrong. Also a `ValueError`, which is what diffusers raises for the same mistakes."""
-
-
-class DeviceMemoryError(OffloadError, torch.OutOfMemoryError):
-    """The device ran out of memory inside an offloaded model. Handlers of torch's error catch it too."""
 
 
 class OffloadWarning(UserWarning):

@@ -14,7 +14,9 @@ from offload_disk.api.options import Options, resolve_device
 from offload_disk.errors import ArgumentError
 from offload_disk.integrations.conventions import LibraryConventions
 from offload_disk.integrations.pipelines import is_pipeline, models_of
+from offload_disk.io.profile import first_tuned
 from offload_disk.runtime import Component, Schedule
+from offload_disk.store import default_folder
 
 _enabling = threading.RLock()
 
@@ -91,7 +93,10 @@ def enable(target: Any, options: Options, shared: Schedule | None = None) -> Off
             conventions.check(model)
         disk_path = options.disk_path()
         schedules = [known[model].keeper.schedule for model in chosen if model in known]
-        schedule = schedules[0] if schedules else shared or Schedule(settings, disk_path)
+        schedule = schedules[0] if schedules else shared
+        if schedule is None:
+            checkpoints = [path for model in chosen for path in conventions.checkpoint_paths(model)[:1]]
+            schedule = Schedule(settings, first_tuned([disk_path, *checkpoints, default_folder()]))
         joining = {}
         for model, name in reversed(chosen.items()):
             own = options.component_settings(name, model, disk_path)

@@ -49,7 +49,7 @@ class Options:
             "offload_type", getattr(self.offload_type, "value", self.offload_type), _OFFLOAD_TYPES
         )
         self.io_backend = _choice("io_backend", self.io_backend, _IO_BACKENDS)
-        if _parse_device("offload_device", self.offload_device or "cpu").type != "cpu":
+        if str(self.offload_device or "cpu").partition(":")[0] != "cpu":
             raise ArgumentError(f"offload_device must be the CPU, not {self.offload_device!r}.")
         count = self.num_blocks_per_group
         if count is not None and (isinstance(count, bool) or not isinstance(count, int) or count < 1):
@@ -132,7 +132,7 @@ def resolve_device(value: Any) -> torch.device:
     try:
         return torch.empty(0, device=named).device
     except (AssertionError, ImportError, RuntimeError) as error:
-        reason = str(error).strip().splitlines()[0]
+        reason = str(error).strip().splitlines()[0].partition(". ")[0]
         raise ArgumentError(f"onload_device {str(named)!r} is not available: {reason}") from error
 
 

@@ -16,7 +16,7 @@ from offload_disk.cli.checkpoints import Checkpoint, find_checkpoint, subfolder_
 from offload_disk.cli.options import check_name
 from offload_disk.cli.paths import expanded
 from offload_disk.cli.sources import WEIGHT_SUFFIXES, find, from_hub, hub_revision
-from offload_disk.errors import ArgumentError
+from offload_disk.errors import ArgumentError, OffloadError
 from offload_disk.store import read_header
 
 _CONFIGS = ["model_index.json", "config.json", "*/config.json"]
@@ -63,6 +63,12 @@ class Files:
             if variants and variants.keys().isdisjoint({variant, None}):
                 flags = " or ".join(f"--variant {name}" for name in variants)
                 raise ArgumentError(f"The weights of {component} are there as a variant only. Use {flags}.")
+
+    def check_weights(self, components: Iterable[str]) -> None:
+        for name in sorted(set(components) - self.apart.keys()):
+            folder = subfolder_of(self.folder, name)
+            if not any(file.suffix in WEIGHT_SUFFIXES and file.is_file() for file in folder.iterdir()):
+                raise OffloadError(f"{folder} has no weights of {name}. Download or copy the whole pipeline.")
 
     def stored(self, names: Iterable[str]) -> dict[str, Stored]:
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:

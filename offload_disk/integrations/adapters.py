@@ -7,6 +7,11 @@ from typing import Any
 from torch import nn
 
 
+def unwrapped_name(name: str) -> str:
+    """What a base weight was called before an adapter layer was put around it."""
+    return name.replace(".base_layer.", ".")
+
+
 def adapter_weights(root: nn.Module) -> dict[int, bool]:
     """The `id` of each adapter weight, and whether a `forward` would use it."""
     weights: dict[int, bool] = {}

@@ -13,6 +13,7 @@ from offload_disk.integrations import adapters, quantizers
 
 
 class LibraryConventions:
+    stored_name = staticmethod(adapters.unwrapped_name)
     adapters = staticmethod(adapters.adapter_weights)
     companions = staticmethod(quantizers.companions)
     knows = staticmethod(quantizers.is_quantized_class)

@@ -76,12 +76,12 @@ def page_locked_empty(shape: int | Sequence[int], dtype: torch.dtype = torch.uin
     Where CUDA is available the tensor is pinned for it. Where the memory cannot be locked it is pageable, with a
     warning, and reads into it are direct all the same. A forked child must not touch it.
     """
-    sizes = (shape,) if isinstance(shape, int) else tuple(shape)
-    if not all(isinstance(size, int) and size >= 0 for size in sizes):
+    sizes: tuple[Any, ...] = tuple(shape) if isinstance(shape, Sequence) else (shape,)
+    if not all(isinstance(size, int | np.integer) and size >= 0 for size in sizes):
         raise ArgumentError(f"shape must hold whole numbers that are not negative, not {shape!r}.")
     if not isinstance(dtype, torch.dtype):
         raise ArgumentError(f"dtype must be a torch.dtype, not {dtype!r}.")
-    nbytes = math.prod(sizes) * dtype.itemsize
+    nbytes = math.prod(map(int, sizes)) * dtype.itemsize
     data = host_buffer(nbytes, device=torch.device("cuda") if torch.cuda.is_available() else None).data
     with torch.inference_mode(False):
         return data[:nbytes].view(dtype).view(sizes)

@@ -131,7 +131,8 @@ def _tuning(place: Path) -> Finding:
         return Finding("tuning", "ok", f"this drive read {profile.read_speed / 1e9:.2f} GB/s when it was tuned")
     if noted.messages:
         return _from_message("tuning", "warning", noted.messages[0])
-    return Finding("tuning", "info", "this drive uses the default settings", f"Run `offload-disk tune {place}`.")
+    folder = place.parent if place.is_file() else place
+    return Finding("tuning", "info", "this drive uses the default settings", f"Run `offload-disk tune {folder}`.")
 
 
 def _huge_pages() -> Finding:

@@ -91,6 +91,8 @@ class File:
 
     def allocate(self, nbytes: int) -> None:
         """Reserve room for `nbytes`. Direct writes into reserved room overlap; those that grow a file take turns."""
+        if not isinstance(nbytes, int) or nbytes < 0:
+            raise ArgumentError(f"nbytes must be a whole number that is not negative, not {nbytes!r}.")
         with self._errors(f"reserve {nbytes} bytes for"):
             descriptors.allocate(self.fileno(), nbytes)
 

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,11 @@ class Profile:
 def profile_path(path: str | os.PathLike[str]) -> Path:
     """Where the profile of the drive that holds `path` is, or would be."""
     return home_folder() / "profiles" / f"{drive_of(path).key}.json"
+
+
+def first_tuned(paths: Iterable[Path | None]) -> Path | None:
+    """The first of these that lies on a drive with a profile."""
+    return next((path for path in paths if path is not None and os.path.exists(profile_path(path))), None)
 
 
 def load_profile(path: str | os.PathLike[str], fallbacks: Fallbacks) -> Profile | None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from offload_disk.errors import DeviceMemoryError, OffloadError
+from offload_disk.errors import OffloadError
 from offload_disk.plan import format_size
 from offload_disk.runtime.backward import in_backward
 from offload_disk.runtime.binding import Binding
@@ -20,6 +20,10 @@ from offload_disk.runtime.timeline import Lane
 
 if TYPE_CHECKING:
     from offload_disk.runtime.schedule import Schedule
+
+
+class DeviceMemoryError(OffloadError, torch.OutOfMemoryError):
+    """The device ran out of memory inside an offloaded model. Handlers of torch's error catch it too."""
 
 
 @dataclass(slots=True)

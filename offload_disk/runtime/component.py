@@ -101,7 +101,11 @@ class Component:
             located = self.keeper.store.locate(on_cpu, self.conventions.checkpoint_paths(self.module)) if on_cpu else {}
             known = {names[place]: self._provenance.value_of(part) for place, part in firsts.items()}
             cells = {
-                name: Cell(self.keeper, name, known[name] or _value(tensor, located.get(name), self.keeper.device))
+                name: Cell(
+                    self.keeper,
+                    self.conventions.stored_name(name),
+                    known[name] or _value(tensor, located.get(name), self.keeper.device),
+                )
                 for name, tensor in tensors.items()
             }
             for part in plain:

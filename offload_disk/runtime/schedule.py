@@ -62,7 +62,8 @@ class Schedule:
         self._planned = 0  # the number of components in the plan, or -1 if it is out of date
         self._residents: dict[Extent, Load] = {}
         self._backward_task = -1
-        self._start(self._open_route(settings.io_backend, engine_path), Order())
+        self._engine_path = engine_path  # on the drive whose tuning applies
+        self._start(self._open_route(settings.io_backend), Order())
         _schedules.add(self)
 
     @property
@@ -235,10 +236,10 @@ class Schedule:
 
     # Wiring
 
-    def _open_route(self, io_backend: str, path: Path | None) -> Route[Any]:
+    def _open_route(self, io_backend: str) -> Route[Any]:
         device, module = self.settings.device, devices.stream_module(self.settings.device)
         self.loads_on_device = module is not None or device == CPU
-        engine = open_engine(io_backend, path=path, fallbacks=self.fallbacks)
+        engine = open_engine(io_backend, path=self._engine_path, fallbacks=self.fallbacks)
         if module is None:
             return HostRoute(engine, self.counters, self.fallbacks)
         return StreamRoute(StreamDevice(device, module, self.fallbacks), engine, self.counters, self.fallbacks)
@@ -253,7 +254,7 @@ class Schedule:
     def _apply(self, settings: Settings, joining: Mapping[Component, ComponentSettings]) -> None:
         if settings.io_backend not in (self.settings.io_backend, self.route.engine.name):
             with uninterrupted():  # a finalizer runs once, however far it gets
-                route = self._open_route(settings.io_backend, next(iter(joining.values())).disk_path)
+                route = self._open_route(settings.io_backend)
                 self._shut_down()
                 self._start(route, self.prefetcher.order)
         if settings.pin_residents != self.route.lock_residents:

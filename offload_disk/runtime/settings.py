@@ -56,6 +56,9 @@ class Conventions(Protocol):
     def adapters(self, root: nn.Module) -> Mapping[int, bool]:
         """The `id` of each adapter weight, and whether that adapter is active."""
 
+    def stored_name(self, name: str) -> str:
+        """A weight's name in spill files. Adapters must not change it, or an earlier run's file would not be found."""
+
     def state_reader(self, root: nn.Module) -> Callable[[], Hashable]:
         """A cheap function whose result changes whenever that of `check` or `adapters` may."""
 

@@ -21,7 +21,9 @@ from offload_disk.cli import app
 from offload_disk.cli.run import pipelines
 from offload_disk.cli.run.loras import parse_lora
 from offload_disk.errors import OffloadWarning
+from offload_disk.io.profile import Profile, save_profile
 from tests.support import models
+from tests.support.loras import lora_for
 from tests.support.single_files import original_sd3, save_gguf, sd3
 from tests.support.tokenizers import MAX_LENGTH, clip_tokenizer, t5_tokenizer
 
@@ -314,6 +316,30 @@ def test_a_rerun_makes_only_the_outputs_that_are_missing_or_would_differ(tmp_pat
     assert run(f"{line} --seed 1").stdout.count("Saved") == 2
 
 
+def test_a_rerun_goes_by_the_weights_and_not_by_their_names(tmp_path):
+    (tmp_path / "prompts.txt").write_text("a lighthouse\n")
+    flags = f"--prompts prompts.txt --steps 1 --size 16 {SHORT} --lora mine.safetensors"
+    for seed in range(2):
+        save_file(lora_for(models.flux(), "transformer", seed), "mine.safetensors")
+        assert run(f"flux {flags}").stdout.count("Saved") == 1
+    assert run(f"./flux/ {flags}").stdout == "1 of 1 prompts are finished already.\n"
+
+
+@pytest.mark.parametrize("flag", ["--fp8", "--stage-checkpoint"])
+def test_a_lora_does_not_make_another_copy_of_the_base_weights(tmp_path, flag):
+    save_file(lora_for(models.flux(), "transformer"), "mine.safetensors")
+    line = f"flux {SMALL} {SHORT} {flag} --offload-to-disk-path spill"
+    run(line)
+    spilled = set(tmp_path.glob("spill/*.safetensors"))
+    run(f"{line} --lora mine.safetensors")
+    assert spilled and set(tmp_path.glob("spill/*.safetensors")) == spilled
+
+
+def test_a_run_without_a_spill_folder_uses_the_tuning_profile():
+    save_profile("ddpm", Profile("threads", {}, 1e9, 1e9))
+    assert "with threads" in run("ddpm --steps 1").stdout
+
+
 def test_ctrl_c_while_saving_leaves_no_file_that_looks_finished(monkeypatch):
     def interrupted(self, file, **options):
         file.write_bytes(b"half")
@@ -437,6 +463,12 @@ def test_a_damaged_checkpoint_gets_one_line():
 def test_a_component_without_its_folder_is_named():
     shutil.copytree("sd", "part", ignore=shutil.ignore_patterns("tokenizer"))
     assert "error: part has no folder for tokenizer." in invoke(f"part {SMALL}").stderr
+
+
+def test_a_component_without_its_weights_is_named():
+    shutil.copytree("sd", "part")
+    os.remove("part/vae/diffusion_pytorch_model.safetensors")
+    assert "has no weights of vae." in invoke(f"part {SMALL}").stderr
 
 
 def test_a_file_of_another_model_is_named():

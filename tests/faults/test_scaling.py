@@ -1,5 +1,6 @@
 """Ten times the tensors cost ten times the work and memory. Work is counted in lines run, so no clock is involved."""
 
+import gc
 import sys
 import tracemalloc
 
@@ -20,6 +21,7 @@ def cost_of(action):
         return count
 
     tracer = sys.gettrace()
+    gc.disable()  # a collection would run the finalizers of earlier tests' models
     tracemalloc.start()
     sys.settrace(count)
     try:
@@ -28,6 +30,7 @@ def cost_of(action):
         sys.settrace(tracer)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
+        gc.enable()
     return lines, peak
 
 

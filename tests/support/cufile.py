@@ -10,8 +10,13 @@ import subprocess
 import sys
 import tempfile
 from functools import partial
+from importlib.metadata import distributions
+from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
+
+import pytest
+from packaging.version import Version
 
 from offload_disk.io import gds
 from offload_disk.io.cufile import CuFile, Status
@@ -104,6 +109,8 @@ def use_cufile(monkeypatch):
 def run_on_real_cufile(*pytest_arguments):
     """Without a GPU the library works in compatibility mode, on tmpfs, if it sees a list of kernel modules."""
     require(os.path.exists(find_library()), "needs the nvidia-cufile package")
+    if any(Version(wheel.version) < Version("1.20") for wheel in islice(distributions(name="nvidia-cufile"), 1)):
+        pytest.skip("the older cuFile that comes with this torch does not start without a GPU")
     with tempfile.TemporaryDirectory() as build, tempfile.TemporaryDirectory(dir="/dev/shm") as tmpfs:
         shim = compile_library(Path(build, "shim.so"), Path(__file__).with_name("empty_modules.c"), "-ldl")
         env = {"LD_PRELOAD": str(shim), "CUFILE_FORCE_COMPAT_MODE": "true", "OFFLOAD_DISK_TEST_CUFILE": "real"}

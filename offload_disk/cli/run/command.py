@@ -134,7 +134,7 @@ def run(
             if texts is None:
                 jobs = [outputs.single_job(prompt, output, call, grid)]
             else:
-                decisive = [model, revision, variant, config, pipeline, dtypes, denoiser, lora, fp8, vae_tiling, seed]
+                decisive = [recipe.identity(), fp8, vae_tiling, seed]
                 jobs = _unfinished(outputs.jobs_in_folder(texts, output, call, grid, decisive), ranks)
             settings = Settings(recipe, call, offload_options, seed, grid, fp8, vae_tiling, trace)
             summaries = ranks.gather(generate(settings, jobs[ranks.rank :: ranks.count], ranks))

@@ -64,6 +64,8 @@ def _set_up(settings: Settings, first_job: Job) -> tuple[Any, Offload]:
         check_folders(folder, recipe.expected & recipe.checkpoint.components.keys())
     files = local_files(recipe.checkpoint, folder, recipe.denoiser_files)
     files.check_variant(model_classes(recipe.checkpoint), recipe.variant)
+    if recipe.checkpoint.single_file is None:
+        files.check_weights(recipe.expected & model_classes(recipe.checkpoint).keys())
     rehearse(recipe, files, _keywords(settings, first_job), settings.offload_options, settings.vae_tiling)
 
     with low_memory_loading(settings.offload_options["offload_to_disk_path"]):

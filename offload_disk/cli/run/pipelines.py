@@ -12,6 +12,7 @@ from offload_disk.cli.failures import explained
 from offload_disk.cli.headers import Files
 from offload_disk.cli.options import check_dtypes, check_name
 from offload_disk.cli.run.arguments import takes_image
+from offload_disk.cli.run.fingerprints import fingerprint
 from offload_disk.cli.run.loras import Lora, check_loras, load_loras, split_component
 from offload_disk.cli.sources import find
 from offload_disk.errors import ArgumentError, OffloadError
@@ -32,6 +33,14 @@ class Recipe:
     def expected(self) -> set[str]:
         """The components that the class takes."""
         return set(self.pipeline_class._get_signature_keys(self.pipeline_class)[0])
+
+    def identity(self) -> list[Any]:
+        """What differs between two recipes that make different pictures."""
+        checkpoint = self.checkpoint
+        sources = [fingerprint(checkpoint.configs), fingerprint(checkpoint.single_file), checkpoint.revision]
+        denoiser_files = {component: fingerprint(file) for component, file in self.denoiser_files.items()}
+        loras = [(fingerprint(lora.source), lora.scale, lora.component) for lora in self.loras]
+        return [sources, self.pipeline_class.__name__, self.variant, self.dtypes, denoiser_files, loras]
 
     def check(self) -> None:
         check_dtypes(self.dtypes, model_classes(self.checkpoint))

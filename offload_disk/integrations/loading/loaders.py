@@ -16,7 +16,7 @@ from offload_disk.integrations.loading.readers import mapped_reading, replaced
 from offload_disk.integrations.loading.storages import is_plain
 from offload_disk.io import open_engine
 from offload_disk.plan import format_size
-from offload_disk.store import Store, check_folder
+from offload_disk.store import Store, check_folder, default_folder
 
 # Held for a whole load too: loaders change process-wide state, such as the default dtype, and so do we.
 _lock = threading.RLock()
@@ -85,7 +85,7 @@ def _load(loader: Callable[[], Any], label: str, may_map: bool) -> Any:
     folder = next((folder for folder in reversed(_open_folders) if folder is not None), None)
     fallbacks = Fallbacks()
     with (
-        open_engine(path=folder, fallbacks=fallbacks) as engine,
+        open_engine(path=folder or default_folder(), fallbacks=fallbacks) as engine,
         closing(Store(folder, label, engine, fallbacks)) as store,
         mapped_reading(),
         copies.copies_on_disk(store),
