@@ -74,6 +74,11 @@ class DeviceFill(Fill):
         for ticket in self.tickets:
             ticket.cancel()
 
+    def fail(self, error: BaseException) -> None:
+        """A cancelled read raises too. Its traceback would hold this fill, and so the slots, in a cycle."""
+        if not self.abandoned:
+            self.error = error
+
     @property
     def abandoned(self) -> bool:
         return self.cancelled or self.error is not None
@@ -160,7 +165,7 @@ class Conveyor:
                 finally:
                     self._to_copy.put(parcel)
         except BaseException as error:
-            fill.error = error
+            fill.fail(error)
         finally:
             self._to_copy.put(fill)
 
@@ -211,7 +216,7 @@ class Conveyor:
                 else:
                     self._finish(fill)
         except BaseException as error:
-            fill.error = fill.error or error
+            fill.fail(error)
         finally:
             if isinstance(item, _Parcel):
                 if item.ticket is not None and fill.abandoned:

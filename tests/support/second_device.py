@@ -95,6 +95,11 @@ def resize(tensor, size, memory_format=None):
     return on_device(on_cpu(tensor).clone().resize_(size, memory_format=memory_format), tensor)
 
 
+def group_norm(tensor, *args):
+    """Only the CPU's kernel keeps channels last, and torch knows it."""
+    return run_on_cpu(aten.native_group_norm.default, tensor.contiguous(), *args)
+
+
 def pytest_configure():
     _setup_privateuseone_for_python_backend(NAME)
     everything, library = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL", "PrivateUse1")
@@ -103,5 +108,6 @@ def pytest_configure():
     library.impl("_copy_from", copy_from)
     library.impl("resize_", resize)
     library.impl("convolution_overrideable", lambda *args: run_on_cpu(aten.convolution.default, *args))
+    library.impl("native_group_norm", group_norm)
     for operator in METADATA_OPERATORS:
         library.impl(operator, lambda *args, operator=operator: operator.redispatch(CPU_KERNEL, *args))
