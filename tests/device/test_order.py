@@ -46,8 +46,8 @@ def test_the_list_of_waits_is_whole_and_they_are_enough(tmp_path):
 def test_no_wait_can_be_removed(tmp_path, monkeypatch, wait):
     monkeypatch.setattr(StreamDevice, wait, lambda *args, **kwargs: None)
     with pytest.raises(RaceError, match=WAITS[wait]):
-        # From disk, the wait for a staging range may happen to cover the last copy too.
-        two_steps_and_release(tmp_path, disk=wait != "wait_idle")
+        # From disk, the wait for a staging range may happen to cover a copy's other waits too.
+        two_steps_and_release(tmp_path, disk=wait not in ("wait_copied", "wait_idle"))
 
 
 def test_while_a_block_computes_the_next_is_copied_and_the_one_after_is_read(simulated):
