@@ -185,7 +185,7 @@ def test_a_steady_step_opens_no_file_allocates_no_weight_memory_and_writes_nothi
         case.check()
     if not _watchers:  # an audit hook cannot be removed
         _watchers.append(None)
-        sys.addaudithook(lambda event, arguments: _watchers[0] is None or _watchers[0].append(event))
+        sys.addaudithook(lambda event, _, watchers=_watchers: watchers[0] is None or watchers[0].append(event))
     before, usage, _watchers[0] = case.offload.stats(), Usage.now(case.folder), (events := [])
     try:
         with torch.profiler.profile(profile_memory=True) as profile:
