@@ -124,7 +124,7 @@ def resolve_device(value: Any) -> torch.device:
     """The onload device, with its index. Unset, the current accelerator, else the CPU."""
     if value is None:
         value = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    named = _parse_device("onload_device", value)
+    named = _parse_device(value)
     if named.type == "cpu":
         return torch.device("cpu")
     if named.type == "meta":
@@ -136,11 +136,13 @@ def resolve_device(value: Any) -> torch.device:
         raise ArgumentError(f"onload_device {str(named)!r} is not available: {reason}") from error
 
 
-def _parse_device(name: str, value: Any) -> torch.device:
+def _parse_device(value: Any) -> torch.device:
     try:
         return torch.device(value)
     except (RuntimeError, TypeError) as error:
-        raise ArgumentError(f"{name} must be a device such as 'cuda', 'cuda:1' or 'cpu', not {value!r}.") from error
+        raise ArgumentError(
+            f"onload_device must be a device such as 'cuda', 'cuda:1' or 'cpu', not {value!r}."
+        ) from error
 
 
 def _choice(name: str, value: Any, choices: tuple[str, ...]) -> str:

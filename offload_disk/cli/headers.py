@@ -15,11 +15,11 @@ from huggingface_hub.utils import disable_progress_bars
 from offload_disk.cli.checkpoints import Checkpoint, find_checkpoint, subfolder_of
 from offload_disk.cli.options import check_name
 from offload_disk.cli.paths import expanded
-from offload_disk.cli.sources import WEIGHT_SUFFIXES, find, from_hub, hub_revision
+from offload_disk.cli.sources import INDEX, WEIGHT_SUFFIXES, find, from_hub, hub_revision
 from offload_disk.errors import ArgumentError, OffloadError
 from offload_disk.store import read_header
 
-_CONFIGS = ["model_index.json", "config.json", "*/config.json"]
+_CONFIGS = [INDEX, "config.json", "*/config.json"]
 _SUFFIXES = (".safetensors", ".bin")
 # A single-file copy of the whole pipeline often lies beside the parts.
 _PART_NAMES = ("diffusion_pytorch_model", "model", "pytorch_model")

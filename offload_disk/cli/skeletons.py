@@ -19,6 +19,7 @@ from offload_disk.cli.checkpoints import (
 from offload_disk.cli.failures import explained
 from offload_disk.cli.headers import Files, Stored, bytes_by_dtype
 from offload_disk.cli.options import check_dtypes
+from offload_disk.cli.sources import INDEX
 from offload_disk.errors import ArgumentError
 from offload_disk.store.header import DTYPE_CODES
 
@@ -67,7 +68,7 @@ def build_skeletons(
 
 def _find_models(folder: Path) -> tuple[dict[str, Any], list[str]]:
     """The class of each component that is a model, and which of them denoise. A lone model is named "model"."""
-    if (folder / "model_index.json").is_file():
+    if (folder / INDEX).is_file():
         checkpoint = find_checkpoint(str(folder), None, None)
         # A model that this diffusers does not know must be an error, and not be left out of the plan.
         for name in checkpoint.components:
@@ -75,9 +76,7 @@ def _find_models(folder: Path) -> tuple[dict[str, Any], list[str]]:
                 component_class(checkpoint, name)
         return model_classes(checkpoint), denoisers(checkpoint)
     if not (folder / "config.json").is_file():
-        raise ArgumentError(
-            f"{folder} has no model_index.json and no config.json. Name a pipeline or one of its models."
-        )
+        raise ArgumentError(f"{folder} has no {INDEX} and no config.json. Name a pipeline or one of its models.")
 
     with explained(f"Cannot tell which model {folder / 'config.json'} describes"):
         config = json.loads((folder / "config.json").read_bytes())

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from offload_disk.runtime.stand_in import OWN_ATTRIBUTES, StandIn, is_alias_of, set_data
+from offload_disk.runtime.stand_in import StandIn, given_attributes, is_alias_of, set_data
 
 
 class _Watched(torch.Tensor):
@@ -61,7 +61,7 @@ class _Watched(torch.Tensor):
     def _plain(self) -> torch.Tensor:
         plain = self.detach().clone()
         plain = nn.Parameter(plain, self.requires_grad) if isinstance(self, nn.Parameter) else plain
-        vars(plain).update({key: item for key, item in vars(self).items() if key not in OWN_ATTRIBUTES})
+        vars(plain).update(given_attributes(self))
         return plain
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:

@@ -12,7 +12,7 @@ from torch import nn
 from torch._C import DisableTorchFunctionSubclass
 
 from offload_disk.runtime.bound import UNWATCHED, BoundBuffer, BoundParameter
-from offload_disk.runtime.stand_in import OWN_ATTRIBUTES, StandIn, stand_in_class
+from offload_disk.runtime.stand_in import StandIn, given_attributes, stand_in_class
 from offload_disk.runtime.survey import Part, Role
 from offload_disk.runtime.value import Cell, copy_at, is_borrowed, map_inner, move
 from offload_disk.store import phase_of
@@ -101,4 +101,4 @@ def _prepare(parts: Iterable[Part], make: Callable[[Part], torch.Tensor]) -> Exc
 
 
 def _attributes(tensor: torch.Tensor) -> dict[str, Any]:
-    return {key: item for key, item in vars(tensor).items() if key not in (*OWN_ATTRIBUTES, "_origin")}
+    return {key: item for key, item in given_attributes(tensor).items() if key != "_origin"}

@@ -28,11 +28,16 @@ from offload_disk.runtime.backward import as_used, forget_autocast_copies
 from offload_disk.runtime.operators import aten
 from offload_disk.runtime.value import CPU, Cell, flat, is_dense
 
-OWN_ATTRIBUTES = ("_cell", "_whole", "_is_param")
+_OWN_ATTRIBUTES = ("_cell", "_whole", "_is_param")
 _META = torch.device("meta")
 _MAY_ASSIGN = aten._has_compatible_shallow_copy_type.default
 is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
+
+
+def given_attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    """The attributes that others put on a weight, which its copies and replacements keep."""
+    return {key: item for key, item in vars(tensor).items() if key not in _OWN_ATTRIBUTES}
 
 
 class StandIn(torch.Tensor):
@@ -75,7 +80,7 @@ class StandIn(torch.Tensor):
             tensor = torch.Tensor._make_subclass(self._original, tensor, self.requires_grad)
         elif self.requires_grad:
             tensor = tensor.detach().requires_grad_()
-        vars(tensor).update({key: item for key, item in vars(self).items() if key not in OWN_ATTRIBUTES})
+        vars(tensor).update(given_attributes(self))
         return tensor
 
     def fetch(self, device: torch.device | None = None) -> torch.Tensor:

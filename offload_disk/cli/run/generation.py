@@ -59,13 +59,15 @@ def generate(settings: Settings, jobs: Sequence[Job], ranks: Ranks) -> str | Non
 
 def _set_up(settings: Settings, first_job: Job) -> tuple[Any, Offload]:
     recipe = settings.recipe
-    folder = recipe.checkpoint.download(recipe.variant, without=list(recipe.denoiser_files))
-    if recipe.checkpoint.single_file is None:
-        check_folders(folder, recipe.expected & recipe.checkpoint.components.keys())
-    files = local_files(recipe.checkpoint, folder, recipe.denoiser_files)
-    files.check_variant(model_classes(recipe.checkpoint), recipe.variant)
-    if recipe.checkpoint.single_file is None:
-        files.check_weights(recipe.expected & model_classes(recipe.checkpoint).keys())
+    checkpoint = recipe.checkpoint
+    folder = checkpoint.download(recipe.variant, without=list(recipe.denoiser_files))
+    if checkpoint.single_file is None:
+        check_folders(folder, recipe.expected & checkpoint.components.keys())
+    files = local_files(checkpoint, folder, recipe.denoiser_files)
+    classes = model_classes(checkpoint)
+    files.check_variant(classes, recipe.variant)
+    if checkpoint.single_file is None:
+        files.check_weights(recipe.expected & classes.keys())
     rehearse(recipe, files, _keywords(settings, first_job), settings.offload_options, settings.vae_tiling)
 
     with low_memory_loading(settings.offload_options["offload_to_disk_path"]):
@@ -75,7 +77,7 @@ def _set_up(settings: Settings, first_job: Job) -> tuple[Any, Offload]:
     offload = enable_group_offload(pipe, **settings.offload_options)
     if settings.fp8:
         # After offloading, the cast goes from file to file.
-        for name in denoisers(recipe.checkpoint):
+        for name in denoisers(checkpoint):
             getattr(pipe, name).enable_layerwise_casting(torch.float8_e4m3fn)
     if settings.vae_tiling:
         pipe.vae.enable_tiling()

@@ -16,6 +16,7 @@ from offload_disk.cli.run.fingerprints import fingerprint
 from offload_disk.cli.run.loras import Lora, check_loras, load_loras, split_component
 from offload_disk.cli.sources import find
 from offload_disk.errors import ArgumentError, OffloadError
+from offload_disk.integrations.pipelines import models_of
 
 
 @dataclass(frozen=True)
@@ -108,8 +109,8 @@ def load(recipe: Recipe, found: Files) -> Any:
 
 def _check_loaded(pipe: Any) -> None:
     """diffusers only logs the weights that a file lacks, and leaves them on the meta device."""
-    for name, component in pipe.components.items():
-        for key, weight in component.named_parameters() if isinstance(component, torch.nn.Module) else ():
+    for name, model in models_of(pipe).items():
+        for key, weight in model.named_parameters():
             if weight.is_meta:
                 raise OffloadError(f"The file of {name} has no weight {key}. Check that it belongs to this model.")
 
@@ -125,9 +126,8 @@ def _load_single_file(recipe: Recipe, folder: Path, dtype: torch.dtype, apart: d
         pipe = recipe.pipeline_class.from_single_file(str(file), config=str(folder), dtype=dtype, **apart)
     except SingleFileComponentError as error:
         raise OffloadError(f"{file} is not a whole pipeline: {str(error).splitlines()[0]} {hint}") from None
-    for component in pipe.components.values():
-        if isinstance(component, torch.nn.Module):
-            component.eval()  # diffusers leaves a single file's T5 with its dropout on
+    for model in models_of(pipe).values():
+        model.eval()  # diffusers leaves a single file's T5 with its dropout on
     return pipe
 
 
