@@ -15,14 +15,14 @@ from offload_disk.errors import OffloadError
 from offload_disk.io import trim_heap
 from offload_disk.runtime.backward import SavingReferences, in_backward
 from offload_disk.runtime.value import CPU, Cell, Value, copy_at, is_borrowed, move, plain_mode
-from offload_disk.store import Extent, Memory, SourceFile, Store, bytes_of, phase_of
+from offload_disk.store import MAX_SPILL_FILES, Extent, Memory, SourceFile, Store, bytes_of, phase_of
 
 if TYPE_CHECKING:
     from offload_disk.runtime.schedule import Schedule
 
 _SMALL = 1 << 20
 _LEAST_BACKLOG = 32 << 20
-_FILES_PER_REWRITE = 64
+_FILES_PER_REWRITE = MAX_SPILL_FILES * 3 // 4  # past the limit, files are merged, which writes their weights again
 _MOST_STAGING = 64 << 20
 _BUDGET_SHARES = 16  # the backlog and the write staging may each take one, on top of the plan
 _numbers = itertools.count()

@@ -1,5 +1,6 @@
 """Where each weight's bytes are: in a checkpoint, in a spill file, or in memory."""
 
+from offload_disk.store.compaction import MAX_SPILL_FILES
 from offload_disk.store.extent import CPU_ALIGNMENT, Extent, Memory, bytes_of, phase_of, span
 from offload_disk.store.folder import SpillFile, SpillFolder, check_folder, default_folder
 from offload_disk.store.header import Entry, read_header
@@ -8,6 +9,7 @@ from offload_disk.store.store import Store
 
 __all__ = [
     "CPU_ALIGNMENT",
+    "MAX_SPILL_FILES",
     "Entry",
     "Extent",
     "Memory",

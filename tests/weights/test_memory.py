@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from offload_disk.runtime import keeper
 from offload_disk.runtime.stand_in import StandIn
 from offload_disk.store import writer
 from tests.support.models import noise
@@ -44,6 +45,16 @@ def test_changed_weights_leave_ram_before_the_next_call(make_pair, change, monke
         assert bytes_in_ram(pair.model) - resident <= 3.1 * LAYER_BYTES
     pair.check()
     assert max(staging) <= BUDGET // 4
+
+
+def test_changing_every_weight_writes_each_once(make_pair, monkeypatch):
+    monkeypatch.setattr(keeper, "_LEAST_BACKLOG", 0)  # as for a model of gigabytes
+    pair = make_pair("checkpoint-block", lambda: Net(width=128, blocks=64))
+    model_bytes = sum(weight.nbytes for weight in pair.plain.parameters())
+    for rounds in (1, 2):
+        pair.both(lambda model: [weight.mul_(0.5) for weight in model.parameters()])
+        pair.check()
+        assert 0.9 < pair.offload.stats().bytes_written / (rounds * model_bytes) < 1.15
 
 
 class Keeping(nn.Linear):
