@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from offload_disk.atomic import atomic_write
 from offload_disk.errors import Fallbacks
 from offload_disk.io.home import home_folder
 from offload_disk.io.platform.drives import drive_of
-from offload_disk.io.scratch import create_scratch
 from offload_disk.io.settings import EngineSettings
 
 FORMAT_VERSION = 1
@@ -57,13 +57,8 @@ def load_profile(path: str | os.PathLike[str], fallbacks: Fallbacks) -> Profile 
 def save_profile(path: str | os.PathLike[str], profile: Profile) -> Path:
     saved = profile_path(path)
     saved.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    temporary = create_scratch(saved.parent)
-    try:
-        with open(temporary, "w") as stream:
-            json.dump({"format_version": FORMAT_VERSION, **dataclasses.asdict(profile)}, stream, indent=2)
-        os.replace(temporary, saved)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with atomic_write(saved) as temporary:
+        temporary.write_text(json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(profile)}, indent=2))
     return saved
 
 
