@@ -11,10 +11,18 @@ from types import ModuleType
 from typing import Any
 
 from offload_disk.errors import OffloadError
+from offload_disk.integrations.tested import TESTED
 
 
 def release_of(library: str) -> str:
     return f"{library} {import_module(library).__version__}"
+
+
+def changed(library: str, cause: object, advice: str = "") -> OffloadError:
+    return OffloadError(
+        f"{release_of(library)} has changed what offload-disk relies on ({cause}). Update offload-disk, or install "
+        f"the release that it was tested with: `pip install {library}=={TESTED[library]}`. {advice}".rstrip()
+    )
 
 
 @contextmanager
@@ -23,10 +31,7 @@ def internals_of(library: str, advice: str = "") -> Iterator[None]:
     try:
         yield
     except (AttributeError, ImportError) as error:
-        raise OffloadError(
-            f"{release_of(library)} has changed what offload-disk relies on ({error}). "
-            f"Update offload-disk, or install a release of {library} that it was tested with. {advice}".rstrip()
-        ) from error
+        raise changed(library, error, advice) from error
 
 
 @contextmanager

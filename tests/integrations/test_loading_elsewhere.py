@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import offload_disk
-from offload_disk.integrations.loading import readers
+from offload_disk.integrations.loading import mapped_safetensors, readers
 from offload_disk.store import Store
 from offload_disk.store.mapping import own_mappings
 from tests.support import models
@@ -176,8 +176,9 @@ class TestOurSafetensorsReader:
     def test_it_gives_what_the_library_gives_without_the_library_s_mapping(self, path, monkeypatch):
         save_file(weights() | {"scalar": torch.tensor(3), "empty": torch.empty(0, 2)}, path, {"a": "b"})
         expected = load_file(path)
-        assert readers._open_mapped(path, "pt").metadata() == {"a": "b"}
-        monkeypatch.setattr(safetensors, "safe_open", None)
+        assert readers._open(path, "pt").metadata() == {"a": "b"}
+        monkeypatch.setattr(readers, "safe_open", None)
+        monkeypatch.setattr(mapped_safetensors, "safe_open", None)
         with readers.mapped_reading():
             tensors = load_file(path)
         assert tensors.keys() == expected.keys() and all(same(tensors[name], expected[name]) for name in expected)

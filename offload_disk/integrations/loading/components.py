@@ -14,6 +14,7 @@ from offload_disk.integrations.loading.single_files.filling import fill
 from offload_disk.integrations.loading.single_files.seam import filling_encoders, read_file
 from offload_disk.integrations.loading.single_files.tracing import SingleFile
 from offload_disk.integrations.loading.single_files.transformers_names import match_transformers
+from offload_disk.integrations.loading.state_dicts import StateDict
 from offload_disk.integrations.quantized.weight import QuantizedWeight
 from offload_disk.store import CPU_ALIGNMENT
 
@@ -34,7 +35,7 @@ def empty_component(cls: Any, file: Path, config_folder: Path, dtype: torch.dtyp
     """What `load_component` would give, or raise. No weight is read."""
     with reading():
         tensors = read_file(file).tensors
-        empty = SingleFile(file, {name: _emptied(tensor) for name, tensor in tensors.items()}, {})
+        empty = SingleFile(file, {name: _emptied(tensor) for name, tensor in tensors.items()}, StateDict({}))
         module = _build(cls, empty, config_folder, dtype)
     weights = module.state_dict(keep_vars=True).values()
     in_file = {part.untyped_storage() for tensor in empty.tensors.values() for part in _parts(tensor)}
@@ -55,13 +56,12 @@ def _build(cls: Any, file: SingleFile, config_folder: Path, dtype: torch.dtype) 
 
 
 def _diffusers_model(cls: Any, file: SingleFile, config_folder: str, dtype: torch.dtype) -> nn.Module:
-    """The dtypes are those of `from_single_file`: it keeps some modules in fp32 for GGUF, and else casts all."""
     from accelerate import init_empty_weights
 
     with init_empty_weights():
         model = cls.from_config(cls.load_config(config_folder))
-    fill(model, match_diffusers(model, file, {}), dtype, cls._keep_in_fp32_modules if file.is_gguf else None)
-    return model if file.is_gguf else nn.Module.to(model, dtype)  # diffusers' own `to` warns
+    fill(model, match_diffusers(model, file, {}), dtype, cls._keep_in_fp32_modules)
+    return model
 
 
 def _transformers_model(cls: Any, file: SingleFile, config_folder: str, dtype: torch.dtype) -> nn.Module:

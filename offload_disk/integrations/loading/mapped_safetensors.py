@@ -1,17 +1,19 @@
 """`safetensors.safe_open` for Windows, where the library's own mapping counts in full against the page file."""
 
+import json
 import math
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-import safetensors
 import torch
+from safetensors import safe_open
 
 from offload_disk.errors import OffloadError
 from offload_disk.integrations.loading.storages import tensor_on
 from offload_disk.store import DTYPE_CODES, Entry, read_header
+from offload_disk.store.header import LENGTH_BYTES
 
 _DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
 
@@ -23,7 +25,7 @@ def open_mapped(path: Path, map_file: Callable[[Path], torch.UntypedStorage]) ->
     except OffloadError:
         entries = {}
     if not entries or not _fill_the_file(list(entries.values()), os.path.getsize(path)):
-        return safetensors.safe_open(path, "pt")
+        return safe_open(path, "pt")
     return _MappedFile(path, entries, map_file(path))
 
 
@@ -60,6 +62,11 @@ class _MappedFile:
     def keys(self) -> list[str]:
         return sorted(self._slices)
 
+    def metadata(self) -> dict[str, str] | None:
+        """Not through the library, which would map the whole file for it."""
+        with self._path.open("rb") as file:
+            return json.loads(file.read(int.from_bytes(file.read(LENGTH_BYTES), "little"))).get("__metadata__")
+
     def get_slice(self, name: str) -> _Slice:
         return self._slices[name]
 
@@ -76,5 +83,5 @@ class _MappedFile:
         self._slices = {}
 
     def __getattr__(self, name: str) -> Any:
-        """What loaders seldom ask for, such as `metadata`."""
-        return getattr(safetensors.safe_open(self._path, "pt"), name)
+        """What loaders seldom ask for, such as `offset_keys`."""
+        return getattr(safe_open(self._path, "pt"), name)

@@ -9,10 +9,12 @@ from typing import Any
 
 import safetensors.torch
 import torch
+from safetensors import safe_open
 
 from offload_disk.errors import OffloadError
 from offload_disk.integrations.internals import internals_of, replaced
 from offload_disk.integrations.loading import mapped_safetensors
+from offload_disk.integrations.loading.state_dicts import StateDict
 from offload_disk.integrations.loading.storages import tensor_on
 from offload_disk.io.platform.mappings import has_page_tables
 from offload_disk.runtime.torch_private import DisableTorchDispatch, DisableTorchFunction
@@ -41,8 +43,9 @@ def mapped_reading() -> Iterator[None]:
         for owner, name, value in (
             (torch.UntypedStorage, "from_file", staticmethod(_map_file)),
             (model_loading_utils, "load_gguf_checkpoint", _map_gguf),
-            (transformers_modeling, "safe_open", _open_mapped),
-            (safetensors.torch, "safe_open", _open_mapped),
+            (transformers_modeling, "safe_open", _open_always_mapped),
+            (safetensors, "safe_open", _open),
+            (safetensors.torch, "safe_open", _open),
             # A dispatch mode sees only the thread that entered it.
             (core_model_loading, "is_env_variable_true", is_true_or_synchronous),
             (diffusers_modeling, "HF_ENABLE_PARALLEL_LOADING", False),
@@ -70,16 +73,18 @@ def _map_whole(path: Path) -> torch.UntypedStorage:
         return map_checkpoint(path)
 
 
-def _open_mapped(filename: str, framework: str, device: Any = "cpu", backend: str = "mmap") -> Any:
-    """transformers asks for copies on Windows."""
-    if device != "cpu":
-        return safetensors.safe_open(filename, framework, device, backend=backend)
-    if _MAPPINGS_ARE_CHARGED:
+def _open(filename: str, framework: str, device: Any = "cpu", backend: str = "mmap") -> Any:
+    if _MAPPINGS_ARE_CHARGED and (framework, device, backend) == ("pt", "cpu", "mmap"):
         return mapped_safetensors.open_mapped(Path(filename), _map_whole)
-    return safetensors.safe_open(filename, framework, device, backend="mmap")
+    return safe_open(filename, framework, device, backend=backend)
 
 
-def _map_gguf(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
+def _open_always_mapped(filename: str, framework: str, device: Any = "cpu", backend: str = "mmap") -> Any:
+    """transformers asks for copies on Windows."""
+    return _open(filename, framework, device, "mmap" if device == "cpu" else backend)
+
+
+def _map_gguf(path: str | os.PathLike[str]) -> StateDict:
     """The state dict that diffusers makes of a GGUF file, as views of the file."""
     import gguf
 
@@ -89,7 +94,7 @@ def _map_gguf(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
     unquantized = {gguf.GGMLQuantizationType.F32: torch.float32, gguf.GGMLQuantizationType.F16: torch.float16}
     entries = gguf.GGUFReader(path).tensors
     file = _map_file(os.fspath(path), False, os.path.getsize(path))
-    weights = {}
+    weights = StateDict({})
     for entry in entries:
         kind = entry.tensor_type
         if kind not in unquantized and kind not in SUPPORTED_GGUF_QUANT_TYPES:

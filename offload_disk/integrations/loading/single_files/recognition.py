@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from offload_disk.errors import OffloadError
-from offload_disk.integrations.loading.single_files.tracing import SAFETENSORS_SUFFIXES, SingleFile
+from offload_disk.integrations.loading.single_files.tracing import SingleFile
+from offload_disk.integrations.loading.state_dicts import StateDict
 from offload_disk.integrations.quantized import formats
 from offload_disk.integrations.quantized.weight import QuantizedWeight
 
@@ -43,10 +43,11 @@ def recognize(stored: Mapping[str, Any], path: Path | None, is_bfl: bool = False
 
     Without a path there is no header to tell whose nvfp4 it is, unless the caller knows.
     """
+    metadata = getattr(stored, "metadata", None)
     while "state_dict" in stored:
         stored = stored["state_dict"]
     tensors = {name: _from_gguf(tensor) for name, tensor in stored.items() if isinstance(tensor, Tensor)}
-    file = SingleFile(path, tensors, stored)
+    file = SingleFile(path, tensors, StateDict(stored, metadata))
     described = _header_descriptions(file)
     # Two layouts of nvfp4 have the same names, and mostly the same shapes. Only comfy-kitchen's describes itself.
     is_bfl |= path is not None and not described and not any(name.endswith(".comfy_quant") for name in tensors)
@@ -90,10 +91,7 @@ def _from_gguf(tensor: Tensor) -> Tensor:
 
 
 def _header_descriptions(file: SingleFile) -> dict[str, dict[str, Any]]:
-    if file.path is None or file.path.suffix not in SAFETENSORS_SUFFIXES:
-        return {}
-    with safetensors.torch.safe_open(file.path, "pt") as opened:  # the one that `mapped_reading` replaces
-        text = (opened.metadata() or {}).get("_quantization_metadata", '{"layers": {}}')
+    text = file.stored.metadata.get("_quantization_metadata", '{"layers": {}}')
     try:
         return {
             layer.removeprefix(DENOISER_PREFIX): {"format": entry} if isinstance(entry, str) else dict(entry)

@@ -2,70 +2,91 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
+import safetensors
 import torch
 from torch import Tensor
 
 from offload_disk.errors import OffloadError
-from offload_disk.integrations.internals import internals_of, replaced
+from offload_disk.integrations.internals import changed, internals_of, replaced
 from offload_disk.integrations.loading.single_files.diffusers_names import match_diffusers
 from offload_disk.integrations.loading.single_files.filling import fill
 from offload_disk.integrations.loading.single_files.matching import listed
 from offload_disk.integrations.loading.single_files.recognition import recognize
 from offload_disk.integrations.loading.single_files.tracing import SAFETENSORS_SUFFIXES, SingleFile, sources_of
 from offload_disk.integrations.loading.single_files.transformers_names import match_converted
+from offload_disk.integrations.loading.state_dicts import StateDict
 from offload_disk.integrations.quantized import formats
 from offload_disk.integrations.quantized.weight import QuantizedWeight
 from offload_disk.store import read_header
 
+_READING = ("force_download", "proxies", "token", "cache_dir", "local_files_only", "revision", "disable_mmap")
 _READ_BY_QUANTIZER = {"gguf": (formats.Gguf,), "bfl": (formats.Scaled, formats.Nvfp4)}
 
 
-class _Checked(Exception):
-    """Ends a load that was only to compare the file with the model."""
+class _Configured(Exception):
+    """Ends diffusers' loader as soon as it has found the model's config."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        self.config = config
 
 
-def load_model(loader: Callable[..., Any], cls: type, source: Any = None, **options: Any) -> Any:
-    """`loader` is diffusers' `from_single_file` for models. With a `quantization_config` it is only checked first."""
+def load_model(loader: Callable[..., Any], cls: Any, source: Any = None, **options: Any) -> Any:
+    """`loader` is diffusers' `from_single_file` for models. With a `quantization_config` it also does the loading."""
+    from accelerate import dispatch_model, init_empty_weights
+
     with internals_of("diffusers"):
-        from diffusers.loaders import single_file_model
+        from diffusers.loaders.single_file_utils import SingleFileComponentError
 
     for keyword in ("pretrained_model_link_or_path_or_dict", "pretrained_model_link_or_path"):
         source = options.pop(keyword, source)
     quantization = options.get("quantization_config")
     method = None if quantization is None else quantization.quant_method.value
+    file = _file_of(source, method, options)
+    config = _config_for(loader, cls, file, options)
+    with init_empty_weights():
+        model = cls.from_config(config)
+    if method is not None:
+        _check_scales_are_read(file, method)
+    if method is None or method in _READ_BY_QUANTIZER:  # other quantizers have layouts of their own
+        found = match_diffusers(model, file, options)
+        if not found.weights:
+            raise SingleFileComponentError(f"{file} has no weights of a {cls.__name__}.")
+        found.check(model)
+    if method is not None:
+        return loader(cls, StateDict(file.stored, file.stored.metadata), **options)
+    dtype = options.get("dtype") or options.get("torch_dtype")
+    fill(model, found, dtype if isinstance(dtype, torch.dtype) else None, cls._keep_in_fp32_modules)
+    return dispatch_model(model, {"": torch.device(options.get("device") or "cpu")})
 
-    def place(model: Any, tensors: Mapping[str, Tensor], dtype: Any, unexpected_keys: list[str], **more: Any) -> None:
-        file = next(sources_of(tensors)).file
-        if method is not None:
-            _check_scales_are_read(file, method)
-        if method is None or method in _READ_BY_QUANTIZER:  # other quantizers have layouts of their own
-            found = match_diffusers(model, file, options)
-            if not found.weights:
-                raise single_file_model.SingleFileComponentError(f"{file} has no weights of a {cls.__name__}.")
-            found.check(model)
-        if method is not None:
-            raise _Checked
-        fill(model, found, dtype, more["keep_in_fp32_modules"])
-        unexpected_keys.clear()
 
-    traced = source
-    if (first := next(sources_of(source), None)) is not None:  # a pipeline has read it
-        source = dict(first.file.stored)
-    elif isinstance(source, dict):
-        traced = recognize(source, None, method == "bfl").traced()
-    with (
-        _reading_traced(),
-        replaced(single_file_model, "_should_convert_state_dict_to_diffusers", lambda *_: False),
-        replaced(single_file_model, "load_model_dict_into_meta", place),
-        suppress(_Checked),
-    ):
-        return loader(cls, traced, **options | {"quantization_config": None, "low_cpu_mem_usage": True})
-    return loader(cls, source, **options)
+def _file_of(source: Any, method: str | None, options: Mapping[str, Any]) -> SingleFile:
+    """`source` is a path, a link to the hub, a state dict, or the traced tensors of a file that a pipeline has read."""
+    if not isinstance(source, dict):
+        with internals_of("diffusers"):
+            from diffusers.loaders.single_file_utils import load_single_file_checkpoint
+
+        with _reading_traced():
+            source = load_single_file_checkpoint(source, **{key: options[key] for key in _READING if key in options})
+    traced = next(sources_of(dict(source)), None)
+    return recognize(source, None, method == "bfl") if traced is None else traced.file
+
+
+def _config_for(loader: Callable[..., Any], cls: type, file: SingleFile, options: Mapping[str, Any]) -> dict[str, Any]:
+    """What diffusers makes of the file and the caller's options: the config that it passes to `from_config`."""
+
+    def from_config(_: type, config: dict[str, Any]) -> None:
+        raise _Configured(config)
+
+    subclass = type(cls.__name__, (cls,), {"from_config": classmethod(from_config)})
+    try:
+        loader(subclass, file.traced(), **{**options, "quantization_config": None})
+    except _Configured as configured:
+        return configured.config
+    raise changed("diffusers", "from_single_file no longer calls from_config")
 
 
 def load_pipeline(loader: Callable[..., Any], cls: type, *args: Any, **options: Any) -> Any:
@@ -96,7 +117,8 @@ def read_file(path: str | os.PathLike[str], disable_mmap: bool = False) -> Singl
     try:
         if path.suffix in SAFETENSORS_SUFFIXES:  # diffusers would take an .sft file for a pickle
             read_header(path)
-            stored = safetensors.torch.load(path.read_bytes()) if disable_mmap else safetensors.torch.load_file(path)
+            with safetensors.safe_open(path, "pt", backend="pread" if disable_mmap else "mmap") as opened:
+                stored = StateDict(opened.get_tensors(), opened.metadata())
         else:
             stored = load_gguf_checkpoint(path) if path.suffix == ".gguf" else load_state_dict(str(path), disable_mmap)
     except ImportError as error:
@@ -113,7 +135,11 @@ def _reading_traced() -> Any:
     with internals_of("diffusers"):
         from diffusers.loaders import single_file_utils
 
-    return replaced(single_file_utils, "load_state_dict", lambda *args, **kwargs: read_file(*args, **kwargs).traced())
+    def read_traced(path: str, disable_mmap: bool = False) -> StateDict:
+        file = read_file(path, disable_mmap)
+        return StateDict(file.traced(), file.stored.metadata)
+
+    return replaced(single_file_utils, "load_state_dict", read_traced)
 
 
 def _check_scales_are_read(file: SingleFile, method: str) -> None:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from offload_disk.errors import OffloadError
+from offload_disk.integrations.loading.state_dicts import StateDict
 from offload_disk.integrations.quantized.weight import QuantizedWeight
 from offload_disk.runtime.torch_private import make_wrapper_subclass, no_torch_function, tree_leaves, tree_map_only
 from offload_disk.store import CPU_ALIGNMENT
@@ -36,7 +37,7 @@ _ROW_MOVES = (
 class SingleFile:
     path: Path | None  # None: a state dict that the caller read
     tensors: Mapping[str, Tensor] = field(repr=False)  # a quantized weight is one, with its scales inside
-    stored: Mapping[str, Any] = field(repr=False)  # as diffusers reads them
+    stored: StateDict = field(repr=False)  # as diffusers reads them
 
     def __str__(self) -> str:
         return str(self.path or "The state dict")
