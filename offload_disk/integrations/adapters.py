@@ -17,7 +17,7 @@ def unwrapped_name(name: str) -> str:
 def adapter_weights(root: nn.Module) -> dict[int, bool]:
     """The `id` of each adapter weight, and whether a `forward` would use it."""
     weights: dict[int, bool] = {}
-    for layer in _layers(root):
+    for layer in adapter_layers(root):
         with internals_of("peft"):
             active, attributes = set(layer.active_adapters), layer.adapter_layer_names
         for attribute in attributes:
@@ -28,11 +28,11 @@ def adapter_weights(root: nn.Module) -> dict[int, bool]:
 
 
 def state_reader(root: nn.Module) -> Callable[[], Hashable]:
-    layers = _layers(root)
+    layers = adapter_layers(root)
     return lambda: tuple(name for layer in layers for name in layer.active_adapters)
 
 
-def _layers(root: nn.Module) -> list[Any]:
+def adapter_layers(root: nn.Module) -> list[Any]:
     if sys.modules.get("peft") is None:  # without it there can be no such layer
         return []
     with internals_of("peft"):
