@@ -8,7 +8,7 @@ from offload_disk.errors import ArgumentError, OffloadError
 from offload_disk.integrations.loading import single_file_shapes
 from offload_disk.recipes.failures import explained
 from offload_disk.recipes.folders import Folder
-from offload_disk.recipes.sources import INDEXES, File, find, find_folder, read_json
+from offload_disk.recipes.sources import INDEXES, File, find, find_folder, lacks, read_json
 
 
 class Listed(NamedTuple):
@@ -50,7 +50,7 @@ class Checkpoint:
             return found if isinstance(found, File) else found.below(subfolder)
         if any(file.endswith("config.json") for file in self.folder.names):  # the oldest pipelines have no subfolders
             return self.folder
-        raise OffloadError(f"{self.folder} has no folder for {name}. Download or copy the whole pipeline.")
+        raise OffloadError(lacks(self.folder, f"folder for {name}", "Download or copy the whole pipeline."))
 
 
 def find_checkpoint(model: str, config: str | None, revision: str | None, may_download: bool) -> Checkpoint:
@@ -62,7 +62,7 @@ def find_checkpoint(model: str, config: str | None, revision: str | None, may_do
     check_at_hand(found, may_download)
     folder = find_folder(config, "--config") if config else usual_configs(found, "--config")
     if not (index := _read_index(folder)):
-        raise ArgumentError(f"{folder} has no {INDEXES[0]}. Name the folder of a whole diffusers pipeline.")
+        raise ArgumentError(lacks(folder, INDEXES[0], "Name the folder of a whole diffusers pipeline."))
     return Checkpoint(folder, index, found)
 
 
