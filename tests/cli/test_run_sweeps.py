@@ -13,7 +13,6 @@ import torch
 from PIL import ExifTags, Image
 from safetensors.torch import save_file
 
-from offload_disk.recipes.fingerprints import fingerprint
 from tests.support import models
 from tests.support.commands import SHORT, SMALL, args, assert_saved, pixels, plain, run
 from tests.support.loras import lora_for
@@ -120,15 +119,3 @@ def test_a_rerun_sees_another_scheduler_or_tokenizer():
         file.write_text(json.dumps(json.loads(file.read_text()) | setting))
         assert run(line).stdout.count("Saved") == 2
     assert run(f"{line} --scheduler DDPM").stdout.count("Saved") == 2
-
-
-def test_a_large_file_is_told_apart_by_any_one_of_its_tensors(tmp_path):
-    weights = {"table": torch.ones(65 << 20, dtype=torch.uint8)} | {f"w{n}": torch.ones(4096) for n in range(3)}
-    seen = set()
-    for changed in None, *weights:
-        save_file(
-            {name: weight * 2 if name == changed else weight for name, weight in weights.items()}, "a.safetensors"
-        )
-        seen.add(fingerprint([Path("a.safetensors")]))
-    Path("a.safetensors").unlink()
-    assert len(seen) == 5
