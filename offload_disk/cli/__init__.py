@@ -26,6 +26,7 @@ _FLAG_OF = {
     "io_backend": "--io-backend",
 }
 _KEYWORD = re.compile(rf"(?<!\S)({'|'.join(_FLAG_OF)})(?=[ =])")  # and not a part of a path
+_OVERLONG_WORD = re.compile(r"(?<!\S)(\S{150})\S{100,}(\S{150})")  # such as a mistaken value that a message quotes
 
 
 class _Commands(TyperGroup):
@@ -90,6 +91,7 @@ def _load(name: str) -> Any:
 
 
 def _fail(message: str, code: int) -> NoReturn:
+    message = _OVERLONG_WORD.sub(r"\1...\2", message)
     typer.echo(f"error: {' '.join(line.strip() for line in message.splitlines() if line.strip())}", err=True)
     raise typer.Exit(code)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from offload_disk.cli import spellings
+from offload_disk.cli import limits, spellings
 from offload_disk.cli.options import GenerationFlags, ModelFlags, OutputFlags
 from offload_disk.cli.prompts import clean_prompt, read_prompts
 from offload_disk.cli.sweeps import Sweep
@@ -49,11 +49,11 @@ def read_request(
     ip_adapters = [spellings.parse_scaled(text, "--ip-adapter") for text in model_flags.ip_adapter or ()]
     if any(len(scales) > 1 for _, scales in ip_adapters):
         raise ArgumentError("--ip-adapter takes one scale.")
+    _check_limits(flags, output)
+    others = spellings.parse_others(flags.args)
+    counts = [flags.count, *map(others.get, _NAMES["--count"])]
     sweep = Sweep(
-        prompts=[
-            *map(clean_prompt, flags.prompt or ()),
-            *(p for file in flags.prompts or () for p in read_prompts(file)),
-        ],
+        prompts=[clean_prompt(text, "--prompt") for text in flags.prompt or ()] or read_prompts(flags.prompts or ()),
         negative_prompts=flags.negative_prompt or (),
         images=flags.image or (),
         videos=flags.video or (),
@@ -61,7 +61,9 @@ def read_request(
         lora_scales=[scales for _, scales in loras],
         guidances=() if flags.guidance is None else spellings.parse_guidance(flags.guidance),
         seeds=spellings.parse_seeds(flags.seed),
+        results_per_job=max((count for count in counts if isinstance(count, int)), default=1),
     )
+    sweep.check_size()
     values = {
         "--prompt": sweep.prompts or assume_prompt,
         "--negative-prompt": sweep.negative_prompts,
@@ -75,7 +77,6 @@ def read_request(
         "--count": flags.count,
     }
     given = {flag: value for flag, value in values.items() if value}
-    others = spellings.parse_others(flags.args)
     names = dict(_NAMES)
     if ip_adapters and "ip_adapter_image" not in others:
         names["--image"] = ("ip_adapter_image",)
@@ -106,3 +107,12 @@ def read_request(
     size = spellings.parse_pixels(flags.size)
     together = spellings.parse_together(flags.together)
     return Request(choices, sweep, scales, names, given, size, others, flags.vae_tiling, bool(flags.prompts), together)
+
+
+def _check_limits(flags: GenerationFlags, output: OutputFlags) -> None:
+    limits.STEPS.check(flags.steps or 0, "--steps")
+    limits.FRAMES.check(flags.frames or 0, "--frames")
+    limits.COUNT.check(flags.count or 0, "--count")
+    limits.FRAME_RATE.check(output.fps or 0, "--fps")
+    for text in flags.negative_prompt or ():
+        limits.PROMPT_LENGTH.check(len(text), "--negative-prompt")

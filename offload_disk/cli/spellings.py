@@ -5,8 +5,10 @@ import math
 import re
 import warnings
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, Literal
 
+from offload_disk.cli import limits
 from offload_disk.errors import ArgumentError, OffloadWarning
 from offload_disk.recipes.choices import Named
 from offload_disk.recipes.paths import expanded
@@ -16,6 +18,7 @@ _DTYPES = {
     **dict.fromkeys(("fp16", "f16", "float16", "half"), "float16"),
     **dict.fromkeys(("fp32", "f32", "float32", "float"), "float32"),
 }
+_TOO_DEEP = f"--args is nested more deeply than the limit of {limits.NESTING_LEVELS} levels."
 
 
 def parse_dtypes(values: Sequence[str] | None) -> dict[str, str]:
@@ -72,9 +75,10 @@ def parse_seeds(text: str) -> list[int]:
 def parse_together(text: str) -> int | Literal["auto"]:
     if text.strip().lower() == "auto":
         return "auto"
-    if not re.fullmatch(r"\s*[1-9][0-9]{0,5}\s*", text):
+    if not re.fullmatch(r"\s*[1-9][0-9]*\s*", text):
         raise ArgumentError(f"--together {text}: give auto, or a number of generations from 1 up.")
-    return int(text)
+    limits.TOGETHER.check(together := _whole_number(text, "--together"), "--together")
+    return together
 
 
 def parse_pixels(text: str | None) -> tuple[int, int] | None:
@@ -85,7 +89,9 @@ def parse_pixels(text: str | None) -> tuple[int, int] | None:
         raise ArgumentError(
             f"--size {text}: write WIDTHxHEIGHT in pixels, such as 832x480, or one number for a square."
         )
-    return int(match[1]), int(match[2] or match[1])
+    width, height = (_whole_number(side, "--size") for side in (match[1], match[2] or match[1]))
+    limits.SIDE.check(max(width, height), "--size")
+    return width, height
 
 
 def parse_others(texts: Sequence[str] | None) -> dict[str, Any]:
@@ -93,13 +99,36 @@ def parse_others(texts: Sequence[str] | None) -> dict[str, Any]:
     others: dict[str, Any] = {}
     for text in texts or ():
         try:
-            more = json.loads(text or "{}")
+            more = json.loads(text or "{}", parse_int=lambda digits: _whole_number(digits, "--args"))
+        except RecursionError:
+            raise ArgumentError(_TOO_DEEP) from None
         except json.JSONDecodeError as error:
             raise ArgumentError(f"--args is not JSON: {error}. {example}") from None
         if not isinstance(more, dict):
             raise ArgumentError(f"--args must name each argument. {example}")
         others |= more
+    for name, value in others.items():
+        _check_argument(name, value)
     return others
+
+
+def _check_argument(name: str, value: Any) -> None:
+    """An argument in `--args` has the limit of the flag that it stands for, also for each number in a list."""
+    amounts = [limit for pattern, limit in limits.BY_ARGUMENT_NAME.items() if re.fullmatch(pattern, name)]
+    depth, level = 0, [value]
+    while level:
+        depth += 1
+        if depth > limits.NESTING_LEVELS:
+            raise ArgumentError(_TOO_DEEP)
+        for limit in amounts:
+            limit.check(max((each for each in level if isinstance(each, int | float)), default=0), f"--args: {name!r}")
+        containers = (each.values() if isinstance(each, dict) else each for each in level if type(each) in (dict, list))
+        level = list(chain.from_iterable(containers))
+
+
+def _whole_number(text: str, flag: str) -> int:
+    limits.DIGITS.check(len(text.strip()), flag)
+    return int(text)
 
 
 def _numbers(text: str, problem: str) -> list[float]:

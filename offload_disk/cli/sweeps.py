@@ -1,10 +1,13 @@
 """Flags that have several values make a job of every combination."""
 
-from collections.abc import Collection, Mapping, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from itertools import product, takewhile
 from pathlib import Path
 from typing import TypeVar
+
+from offload_disk.cli import limits
 
 T = TypeVar("T")
 
@@ -34,8 +37,16 @@ class Sweep:
     lora_scales: Sequence[Sequence[float]]  # for each LoRA
     guidances: Sequence[float]
     seeds: Sequence[int]
+    results_per_job: int
+
+    def check_size(self, takes_one_image: bool = False) -> None:
+        """Refuse too many combinations without making them. Only the pipeline tells whether images count."""
+        axes: list[Sized] = [self.prompts, self.negative_prompts, self.videos, self.masks, self.guidances, self.seeds]
+        axes += [*self.lora_scales, self.images if takes_one_image else ()]
+        limits.RESULTS.check(self.results_per_job * math.prod(len(axis) or 1 for axis in axes), "This run")
 
     def jobs(self, takes_one_image: bool) -> list[Job]:
+        self.check_size(takes_one_image)
         images = [(image,) for image in self.images] if takes_one_image else [tuple(self.images)]
         combinations = product(
             _or_unset(self.negative_prompts),

@@ -28,7 +28,7 @@ SAVED = {
 @pytest.mark.parametrize("content", SAVED.values(), ids=SAVED)
 def test_prompts_are_read_as_people_save_them(content, tmp_path):
     (tmp_path / "prompts.txt").write_bytes(content)
-    assert read_prompts(tmp_path / "prompts.txt") == PROMPTS
+    assert read_prompts([tmp_path / "prompts.txt"]) == PROMPTS
 
 
 @pytest.mark.parametrize(
@@ -44,4 +44,4 @@ def test_prompts_are_read_as_people_save_them(content, tmp_path):
 def test_a_file_that_could_be_misread_is_refused(content, message, tmp_path):
     (tmp_path / "prompts.txt").write_bytes(content)
     with pytest.raises(ArgumentError, match=message):
-        read_prompts(tmp_path / "prompts.txt")
+        read_prompts([tmp_path / "prompts.txt"])
