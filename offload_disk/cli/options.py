@@ -49,8 +49,8 @@ class GenerationFlags:
 @dataclass(frozen=True)
 class OutputFlags:
     output: Annotated[
-        Path | None,
-        _output("A file (output.png), or for several results a folder (outputs).", "PATH", "--output", "-o"),
+        str | None,  # a `Path` would lose the slash that marks a folder
+        _output("A file or a folder. Default: a free name such as output.png, or outputs.", "PATH", "--output", "-o"),
     ] = None
     fps: Annotated[int | None, _output("Frames per second. Default: the pipeline's, else 16.", "N", min=1)] = None
     grid: Annotated[bool, _output("Save the results side by side in one file.", None, "--grid")] = False

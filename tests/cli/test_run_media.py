@@ -60,7 +60,7 @@ def test_guidance_sets_the_scale_that_guides_qwen_image():
     run(f"qwen {SMALL} {args(**whole)} --guidance 6")
     assert_saved("output.png", pixels(pipe, true_cfg_scale=6, negative_prompt=" ", **whole)[0])
     assert not np.array_equal(Image.open("output.png"), pixels(pipe, **whole)[0])
-    run(f"qwen {SMALL} {args(**whole)}")
+    run(f"qwen {SMALL} {args(**whole)} -o output.png")
     assert_saved("output.png", pixels(pipe, true_cfg_scale=1, **whole)[0])
     assert "CFG scale: 1," in Image.open("output.png").info["parameters"]
 
@@ -82,8 +82,9 @@ def test_weights_that_take_no_image_are_named_as_the_likely_cause():
 
 def test_an_input_is_overwritten_only_if_it_is_named_as_the_output():
     picture().save("output.png")
-    assert "would overwrite the input output.png" in refusal(f"sd {SMALL} --image ./output.png")
-    assert "would overwrite" in refusal(f"sd {SMALL} --image a.png {args(mask_image='output.png')}")
+    run(f"sd {SMALL} --image ./output.png")
+    picture().save("b-1.png")
+    assert "would overwrite the input b-1.png" in refusal(f"sd {SMALL} --image b-1.png --count 2 -o b.png")
     assert_saved("output.png", picture())
     run(f"sd {SMALL} --image output.png -o output.png")
 

@@ -92,7 +92,7 @@ def test_controlnets_choose_the_class():
     assert_saved("output.png", pixels(pipe, image=[picture(), picture(1)])[0])
 
     file = "net0/diffusion_pytorch_model.safetensors"
-    run(f"sd {SMALL} --component controlnet={file} --image a.png {args(control_image='b.png')}")
+    run(f"sd {SMALL} --component controlnet={file} --image a.png {args(control_image='b.png')} -o output.png")
     pipe = plain("sd", diffusers.StableDiffusionControlNetImg2ImgPipeline, controlnet=nets[0])
     assert_saved("output.png", pixels(pipe, image=picture(), control_image=picture(1))[0])
 
@@ -122,7 +122,7 @@ def test_another_scheduler_keeps_the_settings_and_what_the_model_predicts():
     pipe.scheduler = diffusers.EulerAncestralDiscreteScheduler.from_config(pipe.scheduler.config)
     assert_saved("output.png", pixels(pipe)[0])
 
-    run(f"wan {SMALL} {SHORT} --frames 1 --scheduler UniPCMultistepScheduler")
+    run(f"wan {SMALL} {SHORT} --frames 1 --scheduler UniPCMultistepScheduler -o output.png")
     flow = diffusers.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0)
     assert_saved("output.png", pixels(plain("wan", scheduler=flow), num_frames=1)[0, 0])
 

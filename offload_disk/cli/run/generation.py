@@ -13,8 +13,9 @@ from offload_disk.api import Offload, enable_group_offload, low_memory_loading, 
 from offload_disk.cli.run.arguments import Calls
 from offload_disk.cli.run.batches import in_batches, run_batch
 from offload_disk.cli.run.decoding import can_tile, check_tiling, retry_in_tiles
-from offload_disk.cli.run.metadata import settings_of
-from offload_disk.cli.run.outputs import Output, Result
+from offload_disk.cli.run.metadata import results_of
+from offload_disk.cli.run.outputs import Output
+from offload_disk.cli.run.pending import PendingOutputs
 from offload_disk.cli.run.ranks import Ranks
 from offload_disk.cli.run.rehearsal import rehearse
 from offload_disk.cli.run.results import clips_of
@@ -43,24 +44,25 @@ class Outcome(NamedTuple):
 
 def generate(settings: Settings, outputs: Sequence[Output], ranks: Ranks) -> Outcome:
     started, started_at = time.monotonic(), time.time()
+    pending = PendingOutputs(outputs)
+    jobs = pending.resume()
     with ranks.first_on_each_machine():
-        if outputs:
-            pipe, offload = _set_up(settings, outputs[0].jobs[0])
-    if not outputs:
+        if jobs:
+            pipe, offload = _set_up(settings, jobs[0])
+    if not jobs:
         return Outcome(None, [])
     loaded = time.monotonic()
     trace = settings.trace
     if trace is not None and ranks.count > 1:
         trace = trace.with_stem(f"{trace.stem}-rank{ranks.rank}")
-    with closing(offload):
+    with closing(offload), closing(pending):
         with nullcontext() if trace is None else record_timeline(offload, trace):
-            errors = _make(pipe, offload, settings.calls, outputs)
+            errors = _make(pipe, offload, settings.calls, jobs, pending)
             finished = time.monotonic()
         spilled = spilled_bytes(settings.offload_options["offload_to_disk_path"], started_at)
-        jobs = sum(len(output.jobs) for output in outputs)
-        if len(errors) == jobs and ranks.count == 1:
+        if len(errors) == len(jobs) and ranks.count == 1:
             raise errors[0]
-        summary = summarize(offload, pipe.device, jobs, loaded - started, finished - loaded, spilled)
+        summary = summarize(offload, pipe.device, len(jobs), loaded - started, finished - loaded, spilled)
         return Outcome(summary, list(map(str, errors)))
 
 
@@ -95,25 +97,23 @@ def _set_up(settings: Settings, first_job: Job) -> tuple[Any, Offload]:
     return pipe, offload
 
 
-def _make(pipe: Any, offload: Offload, calls: Calls, outputs: Sequence[Output]) -> list[OffloadError]:
-    """An output is saved as soon as its last job is finished. Returns the errors of the jobs that failed."""
-    output_of = {job: output for output in outputs for job in output.jobs}
-    waiting: dict[Job, list[Result]] = {}
+def _make(
+    pipe: Any, offload: Offload, calls: Calls, jobs: Sequence[Job], pending: PendingOutputs
+) -> list[OffloadError]:
+    """Returns the errors of the jobs that failed."""
     errors: list[OffloadError] = []
 
     def finish(job: Job, outcome: Any) -> None:
         if isinstance(outcome, OffloadError):
             errors.append(outcome)
-            if len(output_of) > 1:
+            if len(jobs) > 1:
                 warnings.warn(f"Prompt {job.number} with seed {job.seed}: {outcome}", OffloadWarning, stacklevel=1)
             return
         with explained(f"Cannot make a file of what {calls.interface} returned"):
             clips = clips_of(outcome, pipe, calls, job)
-        waiting[job] = [Result(job, clip, settings_of(calls, job, clip, pipe)) for clip in clips]
-        if all(each in waiting for each in output_of[job].jobs):
-            output_of[job].save([result for each in output_of[job].jobs for result in waiting.pop(each)])
+        pending.add(job, results_of(calls, job, clips, pipe))
 
-    with one_bar(pipe, len(output_of)):
-        for batch in in_batches(calls, list(output_of)):
+    with one_bar(pipe, len(jobs)):
+        for batch in in_batches(calls, jobs):
             run_batch(pipe, offload, calls, batch, finish)
     return errors

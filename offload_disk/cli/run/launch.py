@@ -33,7 +33,7 @@ def launch(request: Request, saving: OutputFlags, offloading: OffloadFlags) -> N
                 check_name(name, components, "--exclude-modules: the pipeline has no component")
             calls = Calls(recipe, request)
             if request.is_from_file or (len(calls.jobs) > 1 and not saving.grid):
-                wanted = _unfinished(outputs.in_folder(calls, saving.output, saving.grid), ranks)
+                wanted = _unfinished(outputs.in_folder(calls, saving.output, saving.grid), calls.count, ranks)
             else:
                 wanted = [outputs.in_file(calls, saving.output, saving.grid)]
             settings = Settings(calls, offload_options, trace)
@@ -60,9 +60,10 @@ def _offload_options(flags: OffloadFlags, ranks: Ranks) -> dict[str, Any]:
     return options
 
 
-def _unfinished(wanted: Sequence[Output], ranks: Ranks) -> list[Output]:
+def _unfinished(wanted: Sequence[Output], count: int, ranks: Ranks) -> list[Output]:
     """The same list on every rank, also where each machine sees only its own outputs."""
-    finished = set().union(*ranks.gather({index for index, output in enumerate(wanted) if output.is_finished()}))
+    seen_here = {index for index, output in enumerate(wanted) if output.is_finished(count)}
+    finished = set().union(*ranks.gather(seen_here))
     if finished and ranks.rank == 0:
         is_by_prompt = len({output.jobs[0].number for output in wanted}) == len(wanted)
         print(f"{len(finished)} of {len(wanted)} {'prompts' if is_by_prompt else 'outputs'} are finished already.")

@@ -2,21 +2,27 @@
 
 import hashlib
 import json
+import os
 import re
 import unicodedata
 import warnings
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain, groupby
 from pathlib import Path
-from typing import NamedTuple
 
 from tqdm import tqdm
 
+from offload_disk.cli import limits
 from offload_disk.cli.run.arguments import Calls
+from offload_disk.cli.run.cells import KeptCells
 from offload_disk.cli.run.grids import make_grid
-from offload_disk.cli.run.media import Clip
-from offload_disk.cli.run.metadata import parameters_text
+from offload_disk.cli.run.metadata import Result
+from offload_disk.cli.run.names import batch_files, free_files
+from offload_disk.cli.run.parameters import format_parameters, settings_of_grid
+from offload_disk.cli.run.truncation import is_whole
 from offload_disk.cli.run.writing import SUFFIXES, write
 from offload_disk.cli.sweeps import Job, labels_of, varying
 from offload_disk.errors import ArgumentError, OffloadError, OffloadWarning
@@ -25,75 +31,84 @@ from offload_disk.recipes.interfaces import Medium
 from offload_disk.recipes.paths import expanded
 
 
-class Result(NamedTuple):
-    job: Job
-    clip: Clip
-    settings: Mapping[str, str]
-
-
 @dataclass(frozen=True)
 class Output:
     """The files of one job, or the grid of several."""
 
     jobs: tuple[Job, ...]
-    files: tuple[Path, ...]
+    file: Path  # the results of a batch add their numbers to its name
     is_grid: bool
+    cells: KeptCells | None  # for a grid of several jobs
+    takes_free_name: bool = False  # otherwise it replaces what has its name
 
-    def is_finished(self) -> bool:
-        return all(file.is_file() for file in self.files)
+    def files(self, count: int) -> list[Path]:
+        """Its files, if each job makes `count` results."""
+        return batch_files(self.file, 1 if self.is_grid else count)
+
+    def is_finished(self, count: int) -> bool:
+        return all(map(is_whole, self.files(count)))
 
     def save(self, results: Sequence[Result]) -> None:
         if self.is_grid:
             grid = make_grid([(result.job, result.clip) for result in results])
-            if grid.sound is None and results[0].clip.sound is not None:
+            if grid.sound is None and any(result.clip.sound is not None for result in results):
                 warnings.warn(
                     "A grid has no sound. Without --grid each video keeps its own.", OffloadWarning, stacklevel=1
                 )
-            saved = [(grid, [result.settings for result in results])]
+            saved = [(grid, settings_of_grid([result.settings for result in results]))]
         else:
-            saved = [(result.clip, [result.settings]) for result in results]
-        # Some pipelines ignore the count, or return layers. No result is dropped for that.
-        files = _numbered(self.files[0], len(saved)) if len(saved) > len(self.files) else self.files
-        for (clip, settings), file in zip(saved, files, strict=False):
-            write(clip, file, parameters_text(settings))
-            tqdm.write(f"Saved {file}")
+            saved = [(result.clip, dict(result.settings)) for result in results]
+        # The results are counted here, since some pipelines ignore --count or return layers.
+        with (
+            free_files(self.file, len(saved)) if self.takes_free_name else nullcontext(self.files(len(saved))) as files
+        ):
+            for (clip, settings), file in zip(saved, files, strict=True):
+                write(clip, file, format_parameters(settings))
+                tqdm.write(f"Saved {file}")
+        if self.cells is not None:
+            self.cells.remove()
 
 
-def in_file(calls: Calls, path: Path | None, grid: bool) -> Output:
-    suffixes = SUFFIXES[calls.medium]
-    file = expanded(path or f"output{suffixes[0]}")
-    if file.is_dir() or file.suffix.lower() not in suffixes:
+def in_file(calls: Calls, named: str | None, grid: bool) -> Output:
+    """Only a file that the user has named is replaced. In a folder, the result takes the next free name."""
+    _check_grid(calls, grid, len(calls.jobs))
+    suffixes, path = SUFFIXES[calls.medium], expanded(named or ".")
+    is_folder = path.is_dir() or not path.suffix or str(named).endswith(("/", os.sep))
+    if not is_folder and path.suffix.lower() not in suffixes:
         kind, endings = calls.medium.value, ", ".join(suffixes)
-        raise ArgumentError(f"--output {file}: the result is {kind}, so name a file ending in {endings}.")
-    output = _output(calls, calls.jobs, file, grid)
-    inputs = [expanded(path) for path in calls.inputs.paths]
-    for each in output.files:
-        if (path is None or each != file) and each.exists() and any(map(each.samefile, inputs)):
-            raise ArgumentError(f"The result would overwrite the input {each}. Name another file with --output.")
+        raise ArgumentError(f"--output {path}: the result is {kind}, so name a folder, or a file ending in {endings}.")
+    file = path / f"output{suffixes[0]}" if is_folder else path
     _make_folder(file.parent)
+    cells = None
+    if len(calls.jobs) > 1:
+        cells = _kept_cells(calls.jobs, file.parent, _digest(calls, _model_identity(calls), calls.jobs))
+    output = Output(tuple(calls.jobs), file, grid, cells, takes_free_name=is_folder)
+    inputs = [expanded(each) for each in calls.inputs.paths]
+    for each in () if is_folder else output.files(calls.count):
+        if each != file and each.exists() and any(map(each.samefile, inputs)):
+            raise ArgumentError(f"The result would overwrite the input {each}. Name another file with --output.")
     return output
 
 
-def in_folder(calls: Calls, path: Path | None, grid: bool) -> list[Output]:
+def in_folder(calls: Calls, named: str | None, grid: bool) -> list[Output]:
     """A name ends in a digest of all that decides the result, so that a rerun never takes another's file for done."""
-    folder = expanded(path or "outputs")
+    _check_grid(calls, grid, max(Counter(job.number for job in calls.jobs).values()))
+    folder = expanded(named or "outputs")
     if folder.suffix.lower() in chain(*SUFFIXES.values()) and not folder.is_dir():
         remedy = "name a folder" if calls.request.is_from_file else "name a folder, or add --grid"
         raise ArgumentError(f"--output {folder}: for several generations, {remedy}.")
-    groups = [list(jobs) for _, jobs in groupby(calls.jobs, lambda job: job.number if grid else job)]
+    _make_folder(folder)
+    groups = [tuple(jobs) for _, jobs in groupby(calls.jobs, lambda job: job.number if grid else job)]
     by_job = labels_of(calls.jobs)
     shown = [] if grid else [name for name in varying(by_job.values()) if name != "prompt"]
-    recipe = calls.recipe.identity()
+    model, suffix = _model_identity(calls), SUFFIXES[calls.medium][0]
     outputs = []
     for jobs in groups:
-        identity = json.dumps([recipe, [calls.identity(job) for job in jobs]], sort_keys=True, default=str)
-        labels = by_job[jobs[0]]
+        labels, number, digest = by_job[jobs[0]], f"{jobs[0].number:04}", _digest(calls, model, jobs)
         words = [_words(labels["prompt"], 40), *(f"{name}-{_words(labels[name], 20, '.')}" for name in shown)]
-        name = "-".join(
-            filter(None, (f"{jobs[0].number:04}", *words, hashlib.sha256(identity.encode()).hexdigest()[:8]))
-        )
-        outputs.append(_output(calls, jobs, folder / f"{name}{SUFFIXES[calls.medium][0]}", grid))
-    _make_folder(folder)
+        name = "-".join(filter(None, (number, *words, digest)))
+        cells = _kept_cells(jobs, folder, f"{number}-{digest}") if len(jobs) > 1 else None
+        outputs.append(Output(jobs, folder / f"{name}{suffix}", grid, cells))
     return outputs
 
 
@@ -103,10 +118,26 @@ def check_trace(file: Path) -> None:
     _make_folder(file.parent)
 
 
-def _output(calls: Calls, jobs: Sequence[Job], file: Path, grid: bool) -> Output:
-    if grid and calls.medium is Medium.SOUND:
-        raise ArgumentError(f"{calls.interface} makes sound, so it takes no --grid.")
-    return Output(tuple(jobs), (file,) if grid or calls.count == 1 else _numbered(file, calls.count), grid)
+def _check_grid(calls: Calls, grid: bool, jobs: int) -> None:
+    if grid:
+        if calls.medium is Medium.SOUND:
+            raise ArgumentError(f"{calls.interface} makes sound, so it takes no --grid.")
+        limits.GRID_CELLS.check(jobs * calls.count, "The grid")
+
+
+def _model_identity(calls: Calls) -> str:
+    """The first time, this reads every local file of the model."""
+    classes = [part.cls and part.cls.__name__ for part in calls.recipe.parts]
+    return json.dumps([calls.recipe.identity(), classes], sort_keys=True, default=str)
+
+
+def _digest(calls: Calls, model_identity: str, jobs: Sequence[Job]) -> str:
+    identity = json.dumps([calls.identity(job) for job in jobs], sort_keys=True, default=str)
+    return hashlib.sha256(f"{model_identity}{identity}".encode()).hexdigest()[:8]
+
+
+def _kept_cells(jobs: Sequence[Job], folder: Path, name: str) -> KeptCells:
+    return KeptCells(folder / f"unfinished-grid-{name}", tuple(jobs))
 
 
 def _words(text: str, most: int, also: str = "") -> str:
@@ -122,7 +153,3 @@ def _make_folder(folder: Path) -> None:
     except OSError as error:
         cause = "It is a file" if isinstance(error, FileExistsError) else error.strerror
         raise OffloadError(f"Cannot write in {folder}: {cause}. Choose another folder.") from None
-
-
-def _numbered(file: Path, count: int) -> tuple[Path, ...]:
-    return tuple(file.with_stem(f"{file.stem}-{number:0{len(str(count))}}") for number in range(1, count + 1))
