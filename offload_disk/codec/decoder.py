@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from offload_disk.codec import reference
+from offload_disk.codec.compiler_errors import compiler_errors_in_one_line
 from offload_disk.codec.format import DTYPES, SEGMENT_ALIGNMENT, Encoding, Segment
 from offload_disk.codec.probe import NUMEL, probe_segment, probe_values
 from offload_disk.errors import ArgumentError, OffloadError
@@ -107,7 +109,8 @@ class Decoder:
             candidates, problems = {}, [str(error)]
         for name, prepare in {**candidates, "torch": _prepare_reference}.items():
             try:
-                _check(self.device, prepare)
+                with compiler_errors_in_one_line() if name == "triton" else nullcontext():
+                    _check(self.device, prepare)
             except Exception as error:  # a kernel can fail to compile, load or launch
                 problems.append(f"{name}: {error}")
                 continue
@@ -116,10 +119,15 @@ class Decoder:
         else:
             raise OffloadError(f"Cannot decode compressed weights on {self.device} ({'; '.join(problems)}).")
         if problems:
+            advice = (
+                " The results are the same, but it is likely faster without compression."
+                if self.name == "torch"
+                else ""
+            )
             note(
                 f"decoder {self.device}",
                 f"Cannot use the fastest decoder on {self.device} ({'; '.join(problems)}), so compressed weights are "
-                f"decoded by the slower {self.name} one.",
+                f"decoded by the slower {self.name} one.{advice}",
             )
 
     def prepare(self, targets: Iterable[Target]) -> Decoding:
@@ -147,8 +155,12 @@ def fast_decoders(device: torch.device) -> dict[str, _Prepare]:
 
 
 def has_fast_decoder(device: torch.device) -> bool:
-    """Whether one is installed. The device need not be there."""
+    """Whether one works on `device` or, if the device is not in this machine, whether one is installed."""
     try:
+        present = torch.accelerator.current_accelerator(check_available=True)
+        if device.type in _WITH_KERNEL and present is not None and present.type == device.type:
+            # Triton does not compile for every card, nor on a machine without a C compiler.
+            return Decoder(device, lambda cause, message: None).name != "torch"
         return bool(fast_decoders(device if device.type in _WITH_KERNEL else torch.device("cpu")))
     except Exception:
         return False

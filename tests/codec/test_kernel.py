@@ -7,14 +7,31 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+from offload_disk.codec import decoder
+from tests.support import encoded
 from tests.support.native import require
+
+RX_6800 = ("hip", "gfx1030", 32)
 
 
 @pytest.fixture(autouse=True)
 def triton_with_a_private_cache(monkeypatch, tmp_path):
     require(importlib.util.find_spec("triton"), "needs Triton")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+
+
+def compile_for(target):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from offload_disk.codec import kernel
+
+    signature = {"table": "*i64", "source": "*u8", "destination": "*u8", "first_row": "i32", "tiles_per_row": "i32"}
+    aligned = {(index,): [["tt.divisibility", 16]] for index in range(3)}
+    source = triton.compiler.ASTSource(kernel.decode_tiles, signature, attrs=aligned)
+    return triton.compile(source, GPUTarget(*target), kernel.OPTIONS)
 
 
 @pytest.mark.slow
@@ -36,17 +53,27 @@ def test_the_interpreter_keeps_the_decoders_contract(request):
     ],
 )
 def test_it_compiles_to_vector_stores_and_needs_no_scratch_memory(target):
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    from offload_disk.codec import kernel
-
-    signature = {"table": "*i64", "source": "*u8", "destination": "*u8", "first_row": "i32", "tiles_per_row": "i32"}
-    aligned = {(index,): [["tt.divisibility", 16]] for index in range(3)}
-    source = triton.compiler.ASTSource(kernel.decode_tiles, signature, attrs=aligned)
-    compiled = triton.compile(source, GPUTarget(*target), kernel.OPTIONS)
+    compiled = compile_for(target)
     if target[0] == "cuda":
         assert "st.global.v4.b32" in compiled.asm["ptx"]
         assert compiled.metadata.global_scratch_size == 0
     else:
         assert "_store_b128" in compiled.asm["amdgcn"]
+
+
+def test_a_card_that_triton_cannot_compile_for_gets_one_line_and_the_right_bits(monkeypatch, capfd):
+    """The real compiler, for a Radeon RX 6800. Only the launch is left out."""
+    monkeypatch.setattr(decoder, "fast_decoders", lambda device: {"triton": lambda segments: compile_for(RX_6800)})
+    notes = []
+    chosen = decoder.Decoder("cpu", lambda cause, message: notes.append(message))
+    [note] = notes
+    if "not callable" in note:
+        pytest.skip("this Triton compiles for the card")
+    assert "unsupported target: 'gfx1030'" in note and "without compression" in note and "\n" not in note
+    assert capfd.readouterr().err == ""
+    values = encoded.weights(5000)
+    assert torch.equal(chosen.decode(*encoded.encoded(values)), values)
+
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: torch.device("cuda"))
+    monkeypatch.setattr(decoder, "Decoder", lambda device, note: chosen)
+    assert not decoder.has_fast_decoder(torch.device("cuda"))  # so --compress is not recommended
