@@ -14,9 +14,10 @@ from offload_disk.alignment import BLOCK, align_up
 from offload_disk.codec import DTYPES, Encoder, Encoding, NotEncodable, typical_nbytes
 from offload_disk.codec.format import SEGMENT_VALUES
 from offload_disk.store.compressed_layout import DATA_START, CompressedLayout, Header, Place
-from offload_disk.store.conversion import converted_layout, converted_pieces, source_digest
+from offload_disk.store.conversion import converted_layout, converted_pieces
 from offload_disk.store.extent import Extent, Memory
 from offload_disk.store.layout import WEIGHT_ALIGNMENT
+from offload_disk.store.provenance import Provenance, provenance_of
 from offload_disk.store.reader import Reader
 from offload_disk.store.source import SourceFile
 from offload_disk.store.writer import checksum_of
@@ -50,7 +51,7 @@ class Compression:
         self._end = self._index_start = 0
 
     @cached_property
-    def source(self) -> str:
+    def provenance(self) -> Provenance:
         """Names what the file is made from. Only weights that are in no file are read for it."""
         extents = [original.extent for original in self._originals.values()]
         in_memory = [extent for extent in extents if isinstance(extent.source, Memory)]
@@ -58,9 +59,9 @@ class Compression:
         recipe = f"compress {steps} {checksum_of(piece.data for piece in self._reader.pieces(in_memory))}"
         if any(original.casts for original in self._originals.values()):
             recipe += f" {self._device.type} {torch.__version__}"
-        digest = source_digest((extent for extent in extents if isinstance(extent.source, SourceFile)), recipe)
-        assert digest is not None
-        return digest
+        provenance = provenance_of((extent for extent in extents if isinstance(extent.source, SourceFile)), recipe)
+        assert provenance is not None
+        return provenance
 
     def expected_bytes(self) -> int:
         """Of the file, if the weights are like trained ones."""
@@ -70,17 +71,18 @@ class Compression:
             sizes[name] = typical_nbytes(extents[name].length // extents[name].dtype.itemsize)
         return DATA_START + align_up(sum(size + WEIGHT_ALIGNMENT + _INDEX_BYTES for size in sizes.values()))
 
-    def parts(self, encoder: Encoder, label: str) -> Generator[torch.Tensor, None, None]:
+    def parts(self, encoder: Encoder, title: str) -> Generator[torch.Tensor, None, None]:
         """All that follows the header. Each part is valid until the next is asked for."""
+        self._places, self._end = {}, 0
         total = sum(self.layout.extents[name].length for name in self._promising)
-        with tqdm(desc=f"Compressing {label}", total=total, unit="B", unit_scale=True, delay=PROGRESS_DELAY) as bar:
+        with tqdm(desc=title, total=total, unit="B", unit_scale=True, delay=PROGRESS_DELAY) as bar:
             for part in self._parts(encoder, bar):
                 self._end += len(part)
                 yield part
 
     def header(self, checksum: str) -> bytes:
         """Once all the parts are taken."""
-        return Header(checksum, self.source, self._index_start, self._end).to_bytes()
+        return Header(checksum, self.provenance.digest, self._index_start, self._end).to_bytes()
 
     def index(self) -> bytes:
         """Likewise."""

@@ -1,32 +1,14 @@
-"""Casts weights on their way into a spill file, and names the result by what it was made from."""
+"""Casts weights on their way into a spill file."""
 
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import groupby
 
 import torch
-import xxhash
 
-from offload_disk.store.extent import Extent, Memory, bytes_of, is_dense, span
+from offload_disk.store.extent import Extent, bytes_of, is_dense, span
 from offload_disk.store.reader import Piece, Reader
-
-
-def source_digest(extents: Iterable[Extent], recipe: str) -> str | None:
-    """Names these bytes, and what is done to them, without reading them. None if some are in no file."""
-    digest = xxhash.xxh3_128(recipe.encode())
-    files: dict[object, object] = {}
-    for extent in extents:
-        source = extent.source
-        if isinstance(source, Memory):
-            return None
-        if source not in files:
-            source.check()
-            # No device number: it changes between boots, and between the machines that mount one share.
-            state = (*source.version[1:], source.file.change_time())
-            files[source] = source.path.name if source.spilled else state
-        digest.update(repr((files[source], extent.offset, extent.dtype, extent.shape, extent.strides)).encode())
-    return digest.hexdigest()
 
 
 def converted_layout(extent: Extent, dtypes: Sequence[torch.dtype]) -> Extent:

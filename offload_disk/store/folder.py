@@ -9,10 +9,13 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
+from itertools import chain
 from pathlib import Path
+from typing import TypeVar
 
 from filelock import FileLock, Timeout
 
@@ -21,7 +24,9 @@ from offload_disk.io import home_folder
 from offload_disk.io.file import advice_for
 from offload_disk.io.platform.locks import is_in_use, mark_in_use, unmark
 from offload_disk.io.scratch import check_writable
-from offload_disk.store.names import SPILL_NAME
+from offload_disk.store.intact import stated_checksum
+from offload_disk.store.names import SPILL_NAME, SUFFIX
+from offload_disk.store.provenance import Provenance
 from offload_disk.store.source import SourceFile, Version
 
 UNKNOWN_MODEL = "(unknown)"
@@ -30,6 +35,8 @@ _LEFTOVER_NAME = re.compile(r"[0-9a-f]{16}(-[0-9a-f]{32}\.offload\.(partial|json
 _KEY_LENGTH = 16
 _MAX_RECORD_BYTES = 1 << 16
 _MAX_HEADROOM = 1 << 30
+
+_Copy = TypeVar("_Copy")
 
 
 def default_folder() -> Path:
@@ -164,17 +171,47 @@ class SpillFolder:
         return _read_record(source.path).get("verified") == _state(source)
 
     def note_verified(self, source: SourceFile, model: str) -> None:
-        def private(path: str, flags: int) -> int:
-            return os.open(path, flags | getattr(os, "O_NOFOLLOW", 0), 0o600)
+        _update_record(source.path, model=model, verified=_state(source))
 
-        # A record that is lost or torn costs one more verification.
-        with suppress(OSError), open(_record_of(source.path), "w", encoding="ascii", opener=private) as record:
-            json.dump({"model": model, "verified": _state(source)}, record)
+    def find_or_write(
+        self,
+        key: str,
+        provenance: Provenance,
+        open_copy: Callable[[str], _Copy | None],
+        checksum: Callable[[], str],
+        write: Callable[[], _Copy],
+    ) -> _Copy:
+        """The copy with this layout and provenance, which is written only if the folder has none with its content.
+
+        `open_copy` opens the file with a given digest if that is intact. `checksum` hashes what `write` would write.
+        """
+
+        def noted(copy: _Copy, digest: str) -> _Copy:
+            path = self.path / f"{key}-{digest}{SUFFIX}"
+            _update_record(path, source=provenance.digest, source_without_ctime=provenance.without_ctime)
+            return copy
+
+        if (copy := open_copy(provenance.digest)) is not None:
+            return noted(copy, provenance.digest)
+        with self.writing(key):  # another rank may write it while this one waits
+            for digest in chain([provenance.digest], self._equivalent_digests(key, provenance, cache(checksum))):
+                if (copy := open_copy(digest)) is not None:
+                    return noted(copy, digest)
+            return noted(write(), provenance.digest)
 
     def note_use(self, path: Path) -> None:
         """The record carries the time, because touching the file itself would look like a change."""
         with suppress(OSError):
             os.utime(_record_of(path))
+
+    def _equivalent_digests(self, key: str, provenance: Provenance, checksum: Callable[[], str]) -> Iterator[str]:
+        """Of the files that were made before their sources' ctime changed, and still have the right content."""
+        for path in self._matching(SPILL_NAME):
+            record = _read_record(path) if path.name.startswith(key) else {}
+            if record.get("source_without_ctime") == provenance.without_ctime and (
+                record.get("source") == provenance.digest or stated_checksum(path) == checksum()
+            ):
+                yield path.name.removeprefix(f"{key}-").removesuffix(SUFFIX)
 
     def _being_written(self, path: Path) -> bool:
         key = path.name[:_KEY_LENGTH]
@@ -209,6 +246,16 @@ def _read_record(path: Path) -> dict[str, object]:
     except (OSError, ValueError, RecursionError):
         return {}
     return record if isinstance(record, dict) else {}
+
+
+def _update_record(path: Path, **fields: object) -> None:
+    def private(path: str, flags: int) -> int:
+        return os.open(path, flags | getattr(os, "O_NOFOLLOW", 0), 0o600)
+
+    if (old := _read_record(path)) != (new := old | fields):
+        # A record that is lost or torn costs one more verification, or one more copy.
+        with suppress(OSError), open(_record_of(path), "w", encoding="ascii", opener=private) as record:
+            json.dump(new, record)
 
 
 def _state(source: SourceFile) -> list[int]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+from pathlib import Path
 
 import xxhash
 
@@ -11,6 +12,16 @@ from offload_disk.io import File
 _OPENING = re.compile(rb'(.{8})\{"__metadata__":[^}]*?"checksum":"(\w{32})","source":"(\w{32})"', re.DOTALL)
 _OPENING_BYTES = 256
 _STEP = 4 << 20
+
+
+def stated_checksum(path: Path) -> str | None:
+    """The checksum in a spill file's header, which this does not verify."""
+    try:
+        with open(path, "rb") as file:
+            opening = _OPENING.match(file.read(_OPENING_BYTES))
+    except OSError:
+        return None
+    return opening[2].decode() if opening else None
 
 
 def is_intact(file: File) -> bool:

@@ -17,13 +17,14 @@ from offload_disk.locks import fork_safe_lock
 from offload_disk.store.compaction import files_to_rewrite
 from offload_disk.store.compressed_layout import DATA_START, CompressedLayout, Header
 from offload_disk.store.compression import Compression, Original
-from offload_disk.store.conversion import converted_layout, converted_pieces, source_digest
+from offload_disk.store.conversion import converted_layout, converted_pieces
 from offload_disk.store.extent import Extent, Memory
 from offload_disk.store.folder import SpillFolder, check_folder, default_folder
 from offload_disk.store.layout import SpillLayout
 from offload_disk.store.locate import locate
 from offload_disk.store.mapping import OwnMapping, checked, map_extent, map_scratch_copy, mapping_of
 from offload_disk.store.originals import Originals
+from offload_disk.store.provenance import Provenance, provenance_of
 from offload_disk.store.reader import Piece, Reader, same_bytes
 from offload_disk.store.source import SourceFile
 from offload_disk.store.staging import on_slower_drives
@@ -108,7 +109,7 @@ class Store:
     ) -> dict[str, Extent]:
         """Spill each weight as it is after `.to(dtype)` for each of `dtypes` on `device`. A repeat reads nothing."""
         # How a cast treats overflow and NaN depends on the device and on torch's version.
-        source = source_digest(extents.values(), f"{list(dtypes)} {device.type} {torch.__version__}")
+        source = provenance_of(extents.values(), f"{list(dtypes)} {device.type} {torch.__version__}")
         layouts = {name: converted_layout(extent, dtypes) for name, extent in extents.items()}
         pieces = partial(converted_pieces, list(extents.values()), dtypes, device, self._reader)
         return self._save(layouts, pieces, source, None if device.type == "cpu" else device)
@@ -120,15 +121,11 @@ class Store:
         """
         content = Compression(originals, device, self._reader)
         with self._lock, checked(_mappings_of(original.extent for original in originals.values())):
-            layout, source = content.layout, content.source
+            provenance = content.provenance
             try:
-                folder = self._writable_folder()
-                if (found := self._open_compressed(folder, layout, source)) is None:
-                    with folder.writing(layout.key):  # another rank may write it while this one waits
-                        found = self._open_compressed(folder, layout, source) or self._write_compressed(folder, content)
+                file, copies = self._find_or_write_compressed(content, provenance)
             except OSError as error:
                 raise write_error(self.folder, content.expected_bytes(), error) from error
-            file, copies = found
             sources = {original.extent.source for original in originals.values()}
             self._used.add(file.path)
             if any(isinstance(old, Memory) or old.path in self._removable for old in sources):
@@ -145,7 +142,7 @@ class Store:
         chosen = {name: extent for name, extent in extents.items() if extent.source in checkpoints}
         pieces = partial(self._reader.pieces, list(chosen.values()))
         try:
-            return self._save(chosen, pieces, source_digest(chosen.values(), "copy"), None)
+            return self._save(chosen, pieces, provenance_of(chosen.values(), "copy"), None)
         except OffloadError as error:
             if force:
                 raise
@@ -233,7 +230,7 @@ class Store:
         return {old: replace(old, source=new.source, offset=new.offset) for old, new in moves}
 
     def _save(
-        self, extents: Mapping[str, Extent], pieces: _Pieces, source: str | None, device: torch.device | None
+        self, extents: Mapping[str, Extent], pieces: _Pieces, source: Provenance | None, device: torch.device | None
     ) -> dict[str, Extent]:
         """The file with this layout and content, found or written. `source` stands for the content if given."""
         if not extents:
@@ -252,23 +249,41 @@ class Store:
         return layout.extents_in(file)
 
     def _find_or_write(
-        self, layout: SpillLayout, pieces: _Pieces, source: str | None, device: torch.device | None
+        self, layout: SpillLayout, pieces: _Pieces, source: Provenance | None, device: torch.device | None
     ) -> SourceFile:
         folder = self._writable_folder()
+
+        def checksum() -> str:
+            with closing(pieces()) as content:
+                return checksum_of(padded(layout, content))
 
         def find(digest: str | None) -> tuple[SourceFile | None, str | None]:
             # Content that no file's layout matches is new, and its hash can wait to overlap with the writing.
             if digest is None and (layout.data_bytes <= _ALWAYS_HASH_FIRST or folder.has_layout(layout.key)):
-                with closing(pieces()) as content:
-                    digest = checksum_of(padded(layout, content))
+                digest = checksum()
             return self._open_intact(folder, layout, digest) if digest else None, digest
 
-        file, digest = find(source)
+        if source is not None:
+            open_copy = partial(self._open_intact, folder, layout)
+            write = partial(self._write, folder, layout, pieces, source.digest, device)
+            return folder.find_or_write(layout.key, source, open_copy, checksum, write)
+        file, digest = find(None)
         if file is not None:
             return file
         with folder.writing(layout.key):
             file, _ = find(digest)  # another rank may have written it while this one waited
-            return file or self._write(folder, layout, pieces, source, device)
+            return file or self._write(folder, layout, pieces, None, device)
+
+    def _find_or_write_compressed(self, content: Compression, provenance: Provenance) -> _Compressed:
+        def checksum() -> str:
+            title = f"Checking the compressed copy of {self.model}"
+            with closing(content.parts(Encoder(self.fallbacks.note), title)) as parts:
+                return checksum_of(parts)
+
+        folder = self._writable_folder()
+        open_copy = partial(self._open_compressed, folder, content.layout)
+        write = partial(self._write_compressed, folder, content)
+        return folder.find_or_write(content.layout.key, provenance, open_copy, checksum, write)
 
     def _open_intact(self, folder: SpillFolder, layout: SpillLayout, digest: str) -> SourceFile | None:
         with suppress(OSError, OffloadError):  # what cannot be read is as good as missing
@@ -309,10 +324,10 @@ class Store:
         layout, expected = content.layout, content.expected_bytes()
 
         def write(path: Path) -> str:
-            with closing(content.parts(Encoder(self.fallbacks.note), self.model)) as parts:
+            with closing(content.parts(Encoder(self.fallbacks.note), f"Compressing {self.model}")) as parts:
                 writer = Writer(path, DATA_START, expected, self.engine, self.fallbacks, self.staging_bytes)
                 writer.write(parts, content.header, None)
-            return layout.file_name(content.source)
+            return layout.file_name(content.provenance.digest)
 
         file = self._publish(folder, layout.key, expected, write)
         return file, layout.extents_in(file, content.index())
