@@ -3,7 +3,7 @@
 import gc
 import sys
 import tracemalloc
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import pytest
 import torch
@@ -92,3 +92,26 @@ def test_blocks_that_each_keep_a_view_cost_in_proportion(tmp_path, monkeypatch, 
             return cost_of(lambda: (model(inputs), model(inputs)))[0]
 
     assert lines(10 * blocks) <= 14 * lines(blocks)
+
+
+@pytest.mark.parametrize("action", ["overwrite", "report", "replace"])
+def test_views_from_before_offloading_cost_in_proportion(tmp_path, action):
+    def lines(count):
+        model = Stack(count, 8)
+        views = [weight.detach() for weight in model.parameters()]
+        options = {"persistence_threshold": 0, "offload_to_disk_path": tmp_path}
+
+        def act():
+            for block, view in zip(model.blocks, views, strict=True):
+                view.mul_(2)
+                if action == "overwrite":
+                    block.linear.weight.fill_(1)
+                elif action == "replace":
+                    block.linear.weight = torch.nn.Parameter(torch.ones(8, 8))
+            with pytest.raises(offload_disk.OffloadError, match="Repeat") if action == "report" else nullcontext():
+                model.state_dict()
+
+        with closing(offload_disk.enable_group_offload(model, "cpu", **options)):
+            return cost_of(act)[0]
+
+    assert lines(200) <= 11 * lines(20)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from enum import IntEnum
+from functools import cache
 from typing import Any
 
 import torch
@@ -106,9 +107,12 @@ class Component:
             self.table.note_change(moved=True)
 
     def check_left_behind(self) -> None:
+        @cache
+        def held() -> set[Weight | None]:
+            return {part.weight for part in self.take_inventory().parts}
+
         def is_replaced(successor: object) -> bool:  # the last plan may still hold it
-            streams = isinstance(successor, Weight) and successor.plain is None
-            return streams and all(part.weight is not successor for part in self.take_inventory().parts)
+            return isinstance(successor, Weight) and successor.plain is None and successor not in held()
 
         self.table.left_behind.check(is_replaced)
 

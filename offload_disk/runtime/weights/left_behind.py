@@ -1,7 +1,7 @@
 """Notices writes to tensors that would share a weight's memory in the plain model, and that nothing can redirect."""
 
 import weakref
-from collections.abc import Callable, Container
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,16 +16,19 @@ from offload_disk.runtime.torch_private import (
 
 
 class _Record(NamedTuple):
-    name: str
     successor: weakref.ref[Any]
     memory: weakref.ref[torch.UntypedStorage]
     counter: torch.Tensor  # has no memory, and the version of the tensor and its views
     version: int
 
+    @property
+    def written(self) -> bool:
+        return self.counter._version != self.version
+
 
 class LeftBehind:
     def __init__(self) -> None:
-        self._records: list[_Record] = []
+        self._records: dict[str, list[_Record]] = {}  # by weight name
 
     def add(self, name: str, tensor: torch.Tensor, successor: object) -> None:
         """Writes to `tensor` are meant for `successor`, for as long as that lives."""
@@ -37,28 +40,24 @@ class LeftBehind:
                     counter = make_subclass(torch.Tensor, tensor, False)
                 set_data(counter, counter.new_empty(0))
             memory = weakref.ref(tensor.untyped_storage())
-        self._records.append(_Record(name, weakref.ref(successor), memory, counter, counter._version))
+        self._records.setdefault(name, []).append(_Record(weakref.ref(successor), memory, counter, counter._version))
 
-    def supersede(self, names: Container[str]) -> None:
+    def supersede(self, names: Iterable[str]) -> None:
         """These weights were overwritten whole, so the writes so far would not show in the plain model either."""
-        self._records = [
-            record._replace(version=record.counter._version) if record.name in names else record
-            for record in self._records
-        ]
+        for name in filter(self._records.__contains__, names):
+            self._records[name] = [record._replace(version=record.counter._version) for record in self._records[name]]
 
     def check(self, is_replaced: Callable[[object], bool]) -> None:
         """Raises once for each tensor that was written, unless the model no longer has its successor."""
-        if not self._records:
-            return
-        unchanged, written = [], []
-        for record in self._records:
-            if (successor := record.successor()) is None:
-                continue
-            if record.counter._version == record.version:
-                unchanged.append(record)
-            elif not is_replaced(successor):
-                written.append(record.name)
-        self._records = [each for each in unchanged if each.memory() is not None and each.name not in written]
+        written = []
+        for name, records in list(self._records.items()):
+            live = [(record, successor) for record in records if (successor := record.successor()) is not None]
+            if any(record.written and not is_replaced(successor) for record, successor in live):
+                written.append(name)
+                live = []
+            self._records[name] = [record for record, _ in live if not record.written and record.memory() is not None]
+            if not self._records[name]:
+                del self._records[name]
         if written:
             raise OffloadError(
                 f"{written[0]} was written through a tensor that the offloaded model cannot follow: a view from before "
