@@ -47,7 +47,7 @@ def add_session(session: OpenSession) -> None:
     _handle_forks()
     _sessions.add(session)
     if not _saver_checks:
-        _saver_checks.append(check_savers())
+        _saver_checks.append(check_savers(_sources))
     if not _hooks:
         _hooks.append(hooks := ExitStack())
         hooks.callback(watch_assignments())
@@ -61,6 +61,12 @@ def remove_session(session: OpenSession) -> None:
         _hooks.pop().close()
     while _saver_checks and not _sessions and not own_mappings():
         _saver_checks.pop()()
+
+
+def _sources() -> list[object]:
+    """The files and the memory that hold the weights of all offloaded models."""
+    components = [component for session in list(_sessions) for component in session.components]
+    return [part.weight.value.extent.source for component in components for part in component.parts if part.weight]
 
 
 def collect_dropped_models() -> None:

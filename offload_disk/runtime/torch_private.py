@@ -22,9 +22,11 @@ try:
     from torch._C._dynamo.eval_frame import get_eval_frame_callback
     from torch._ops import OpOverload as OpOverload
     from torch._ops import OpOverloadPacket as OpOverloadPacket
+    from torch.serialization import _open_file_like, _open_zipfile_writer
     from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
     from torch.utils._pytree import tree_flatten as tree_flatten
     from torch.utils._pytree import tree_leaves as tree_leaves
+    from torch.utils._pytree import tree_map as tree_map
     from torch.utils._pytree import tree_map_only as tree_map_only
 
     DisableTorchDispatch = _C._DisableTorchDispatch
@@ -49,6 +51,8 @@ try:
     # The classes and methods through which `torch.save`, pickle and multiprocessing read a storage.
     STORAGE_WRITERS = (_C.PyTorchFileWriter, "write_record"), (torch.UntypedStorage, "_write_file")
     STORAGE_SHARERS = (torch.UntypedStorage, "_share_fd_cpu_"), (torch.UntypedStorage, "_share_filename_cpu_")
+    # The functions through which `torch.save` opens its target, in its present format and in the legacy one.
+    FILE_OPENERS = tuple((torch.serialization, opener.__name__) for opener in (_open_zipfile_writer, _open_file_like))
     is_profiling = _C._autograd._profiler_enabled
     profiler_label = _C._profiler._RecordFunctionFast
     compiler_callback = get_eval_frame_callback  # true while `torch.compile` looks at the frames that start

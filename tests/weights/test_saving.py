@@ -146,6 +146,29 @@ def test_saving_onto_the_checkpoint_that_is_being_read(name, options, tmp_path):
     offload.close()
 
 
+@pytest.mark.parametrize("how", ["save_pretrained", "legacy format", "symlink", "hard link", "other data"])
+def test_torch_save_refuses_to_open_the_checkpoint_that_is_being_read(how, tmp_path):
+    build, run = PRETRAINED["flux"]
+    plain = build()
+    plain.save_pretrained(tmp_path, safe_serialization=False)
+    model, [path] = type(plain).from_pretrained(tmp_path, use_safetensors=False), tmp_path.glob("*.bin")
+    before, link = path.read_bytes(), tmp_path / "verknüpft.pt"
+    offload = enable_group_offload(model, "cpu", offload_to_disk_path=tmp_path / "spill", persistence_threshold=0)
+    if "link" in how:
+        (link.symlink_to if how == "symlink" else link.hardlink_to)(path)
+    with pytest.raises(OffloadError, match="would destroy"):
+        if how == "save_pretrained":
+            model.save_pretrained(tmp_path, safe_serialization=False)
+        state = {} if how == "other data" else model.state_dict()
+        torch.save(state, link if "link" in how else str(path), _use_new_zipfile_serialization=how != "legacy format")
+    assert path.read_bytes() == before
+    assert_same(torch.load(path), plain.state_dict())
+    with torch.no_grad():
+        assert_same(run(model), run(type(plain).from_pretrained(tmp_path, use_safetensors=False)))
+    assert offload.stats().bytes_read and not offload.stats().bytes_written
+    offload.close()
+
+
 def test_a_pipeline_is_saved_and_copied(make_pair, tmp_path):
     pair = make_pair("memory-leaf", models.sd_pipeline, models.generate)
     pair.model.save_pretrained(tmp_path / "saved")

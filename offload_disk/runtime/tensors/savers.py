@@ -1,32 +1,36 @@
 """Makes torch's and safetensors' savers check what they read through a mapping of the store.
 
 They take a tensor's address and read it later, where no tensor subclass sees it. Other memory passes through untouched.
+`torch.save` empties its target before it reads a tensor, so it is also kept from opening a file that holds weights.
 """
 
+import gc
 import os
-import secrets
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from functools import wraps
+from functools import partial, wraps
 from multiprocessing.context import get_spawning_popen
-from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
 
-from offload_disk.runtime.torch_private import STORAGE_SHARERS, STORAGE_WRITERS
-from offload_disk.store import OwnMapping, checked, mapping_at
+from offload_disk.atomic import atomic_write
+from offload_disk.errors import OffloadError
+from offload_disk.runtime.torch_private import FILE_OPENERS, STORAGE_SHARERS, STORAGE_WRITERS
+from offload_disk.store import OwnMapping, SourceFile, checked, mapping_at, own_mappings
 
 _Saver = Callable[..., Any]
+_Sources = Callable[[], Iterable[object]]
 
 
-def check_savers() -> Callable[[], None]:
-    """This holds for the whole process. Returns the function that undoes it."""
+def check_savers(sources: _Sources) -> Callable[[], None]:
+    """Wrap the savers in the whole process. `sources` lists where weights are read from. Returns the undo function."""
     savers: list[tuple[Any, str, Callable[[_Saver], _Saver]]] = [
         *((owner, name, _writing_copies) for owner, name in STORAGE_WRITERS),
         *((owner, name, _sharing) for owner, name in STORAGE_SHARERS),
+        *((owner, name, partial(_sparing, sources)) for owner, name in FILE_OPENERS),
         (safetensors.torch, "serialize", _serializing),
         (safetensors.torch, "serialize_file", _serializing_to_file),
     ]
@@ -46,6 +50,26 @@ def reduce(tensor: torch.Tensor, protocol: Any) -> Any:
         # Its shared memory is passed by a descriptor, which must stay open until the process has started.
         weakref.finalize(starting, id, tensor.untyped_storage()).atexit = False
     return tensor.__reduce_ex__(protocol)
+
+
+def _sparing(sources: _Sources, open_file: _Saver) -> _Saver:
+    def is_in_use(path: Any) -> bool:
+        files = {*sources(), *(mapping.source for mapping in own_mappings())}
+        status = os.stat(path)  # which also finds the file behind a link
+        return any(isinstance(file, SourceFile) and os.path.samestat(status, file.file.stat()) for file in files)
+
+    def checked_open(target: Any, *mode: str) -> Any:
+        writes = mode != ("rb",) and isinstance(target, str | os.PathLike)
+        if writes and os.path.isfile(target) and is_in_use(target):
+            gc.collect()  # the model may have been dropped
+            if is_in_use(target):
+                raise OffloadError(
+                    f"torch.save would destroy {target}, because weights are still read from it. Save under another "
+                    "name and then rename that file, save as safetensors, or offload with stage_checkpoint=True."
+                )
+        return open_file(target, *mode)
+
+    return checked_open
 
 
 def _writing_copies(write: _Saver) -> _Saver:
@@ -90,18 +114,13 @@ def _serializing_to_file(serialize: _Saver) -> _Saver:
     def checked_serialize(tensors: Mapping[str, Any], filename: Any, *args: Any, **kwargs: Any) -> None:
         if not (mappings := _mappings_of(tensors)):
             return serialize(tensors, filename, *args, **kwargs)
-        partial = Path(filename).with_name(f".{secrets.token_hex(8)}.partial")
-        try:
-            with checked(mappings):
-                try:
-                    serialize(tensors, partial, *args, **kwargs)
-                except safetensors.SafetensorError as error:
-                    if "Bad address" in str(error):  # the kernel met the page, which raises no signal
-                        for guard in (mapping.guard for mapping in mappings if mapping.guard):
-                            guard.populate()
-                    raise
-            os.replace(partial, filename)
-        finally:
-            partial.unlink(missing_ok=True)
+        with atomic_write(filename) as temporary, checked(mappings):
+            try:
+                serialize(tensors, temporary, *args, **kwargs)
+            except safetensors.SafetensorError as error:
+                if "Bad address" in str(error):  # the kernel met the page, which raises no signal
+                    for guard in (mapping.guard for mapping in mappings if mapping.guard):
+                        guard.populate()
+                raise
 
     return checked_serialize
