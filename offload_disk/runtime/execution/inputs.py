@@ -6,28 +6,30 @@ from typing import Any
 
 import torch
 
-
-def moved(item: Any, device: torch.device) -> Any:
-    """`item` with its tensors on `device`. A container with nothing to move is returned itself: callees fill them."""
-    if isinstance(item, torch.Tensor):
-        return item if item.device == device else item.to(device)
-    if isinstance(item, list | tuple):
-        items = [moved(element, device) for element in item]
-        if all(new is old for new, old in zip(items, item, strict=True)):
-            return item
-        return type(item)(*items) if hasattr(item, "_fields") else type(item)(items)
-    if isinstance(item, MutableMapping):
-        changed = {key: new for key, old in item.items() if (new := moved(old, device)) is not old}
-        if changed:
-            item = copy.copy(item)
-            for key, new in changed.items():
-                item[key] = new
-    return item
+from offload_disk.runtime.torch_private import tree_leaves, tree_map
 
 
 def tensors_in(item: Any) -> Iterator[torch.Tensor]:
-    if isinstance(item, torch.Tensor):
-        yield item
-    elif isinstance(item, list | tuple | MutableMapping):
-        for element in item.values() if isinstance(item, MutableMapping) else item:
-            yield from tensors_in(element)
+    """pytree does not open subclasses of containers, such as a tokenizer's output, so those are opened here."""
+    for leaf in tree_leaves(item):
+        if isinstance(leaf, torch.Tensor):
+            yield leaf
+        elif isinstance(leaf, MutableMapping | list | tuple):
+            yield from tensors_in(dict(leaf) if isinstance(leaf, MutableMapping) else list(leaf))
+
+
+def moved(item: Any, device: torch.device) -> Any:
+    """`item` with its tensors on `device`. A container with nothing to move is not copied: the callee may fill it."""
+
+    def is_on_device(node: Any) -> bool:
+        return all(tensor.device == device for tensor in tensors_in(node))
+
+    def move(leaf: Any) -> Any:
+        if is_on_device(leaf):
+            return leaf
+        if isinstance(leaf, MutableMapping):
+            (leaf := copy.copy(leaf)).update(moved(dict(leaf), device))
+            return leaf
+        return leaf.to(device) if isinstance(leaf, torch.Tensor) else type(leaf)(moved(list(leaf), device))
+
+    return item if is_on_device(item) else tree_map(move, item, is_leaf=is_on_device)
