@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from offload_disk.errors import ArgumentError
 
 FEWEST = 8
+TOKEN_LIMIT = 1_000_000  # of a count that the user gives
 _MOST = 16384
 
 
@@ -25,6 +26,8 @@ def parse_loads(values: Sequence[str]) -> Loads:
             number = 0
         if not 0 < number < math.inf:
             raise ArgumentError(f"--tokens takes a count such as 256, or a multiple of the floor such as 2x: {value!r}")
+        if number > TOKEN_LIMIT:
+            raise ArgumentError(f"--tokens {value} is more than the limit of {TOKEN_LIMIT:,}.")
         if isinstance(number, int):
             loads.counts.append(number)
         else:

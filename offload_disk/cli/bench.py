@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from offload_disk.bench.choices import BUDGET_PERCENTS, CACHES, MODES
-from offload_disk.bench.tokens import FEWEST
+from offload_disk.bench.tokens import FEWEST, TOKEN_LIMIT
 from offload_disk.errors import ArgumentError
 
 _Model = Annotated[
@@ -15,7 +15,8 @@ _Model = Annotated[
 ]
 _Small = Annotated[bool, typer.Option("--small", help="A narrow model, for a quick look. Too small to meet targets.")]
 _Device = Annotated[str, typer.Option(help="Where to compute: cpu, cuda, cuda:1, xpu.")]
-_Repeats = Annotated[int, typer.Option(min=1, help="Rounds. Each gives one sample of every case.")]
+_Repeats = Annotated[int, typer.Option(min=1, max=1000, help="Rounds. Each gives one sample of every case.")]
+_Tokens = Annotated[int, typer.Option(min=1, max=TOKEN_LIMIT, help="Image tokens in a step.")]
 _Folder = Annotated[
     Path | None,
     typer.Option(
@@ -48,7 +49,9 @@ def bench(
         CACHES
     ),
     repeats: _Repeats = 3,
-    starts: Annotated[int, typer.Option(min=1, help="Cold starts to time, of offload-disk and of diffusers.")] = 1,
+    starts: Annotated[
+        int, typer.Option(min=1, max=1000, help="Cold starts to time, of offload-disk and of diffusers.")
+    ] = 1,
     folder: _Folder = None,
     as_json: _Json = False,
 ) -> None:
@@ -72,11 +75,12 @@ def bench_budgets(
         list[int] | None,
         typer.Option(
             min=1,
+            max=1000,
             help="A RAM budget, in percent of the model; repeatable. Above 100 it holds every weight.",
             show_default=", ".join(map(str, BUDGET_PERCENTS)),
         ),
     ] = None,
-    tokens: Annotated[int, typer.Option(min=1, help="Image tokens in a step.")] = FEWEST,
+    tokens: _Tokens = FEWEST,
     repeats: _Repeats = 3,
     folder: _Folder = None,
     as_json: _Json = False,
@@ -91,7 +95,7 @@ def bench_budgets(
 def bench_generation(
     small: _Small = False,
     device: _Device = "cpu",
-    tokens: Annotated[int, typer.Option(min=1, help="Image tokens in a step.")] = 1,
+    tokens: _Tokens = 1,
     peers: Annotated[bool, typer.Option(help="Also run diffusers' and accelerate's disk offloading.")] = True,
     repeats: _Repeats = 3,
     folder: _Folder = None,
@@ -108,9 +112,12 @@ def bench_savings(
     model: Annotated[Literal["qwen-image", "flux", "wan"], typer.Option(help="The denoiser's class.")] = "qwen-image",
     small: _Small = False,
     device: _Device = "cpu",
-    tokens: Annotated[int, typer.Option(min=1, help="Image tokens in a step.")] = 1,
+    tokens: _Tokens = 1,
     heavy_tokens: Annotated[
-        int, typer.Option(min=0, help="Also time a compute-bound generation of so many tokens, and a resident one.")
+        int,
+        typer.Option(
+            min=0, max=TOKEN_LIMIT, help="Also time a compute-bound generation of so many tokens, and a resident one."
+        ),
     ] = 0,
     repeats: _Repeats = 3,
     folder: _Folder = None,

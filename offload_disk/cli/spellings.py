@@ -5,6 +5,7 @@ import math
 import re
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain
 from typing import Any, Literal
 
@@ -99,7 +100,7 @@ def parse_others(texts: Sequence[str] | None) -> dict[str, Any]:
     others: dict[str, Any] = {}
     for text in texts or ():
         try:
-            more = json.loads(text or "{}", parse_int=lambda digits: _whole_number(digits, "--args"))
+            more = json.loads(text or "{}", parse_int=partial(_whole_number, flag="--args"), parse_constant=_infinity)
         except RecursionError:
             raise ArgumentError(_TOO_DEEP) from None
         except json.JSONDecodeError as error:
@@ -124,6 +125,13 @@ def _check_argument(name: str, value: Any) -> None:
             limit.check(max((each for each in level if isinstance(each, int | float)), default=0), f"--args: {name!r}")
         containers = (each.values() if isinstance(each, dict) else each for each in level if type(each) in (dict, list))
         level = list(chain.from_iterable(containers))
+
+
+def _infinity(text: str) -> float:
+    """Python's JSON also has NaN, which would pass every limit."""
+    if text == "NaN":
+        raise ArgumentError("--args has NaN, which is not a number.")
+    return float(text)
 
 
 def _whole_number(text: str, flag: str) -> int:

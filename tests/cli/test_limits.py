@@ -40,6 +40,7 @@ PAST_A_LIMIT = {
     "steps in --args": (["--args", '{"prior_num_inference_steps": [1, 1e9]}'], "the limit is 10,000"),
     "count in --args": (["--args", '{"num_images_per_prompt": 1000000000}'], "the limit is 1,024"),
     "height in --args": (["--args", '{"height": Infinity}'], "the limit is 16,384"),
+    "NaN in --args": (["--args", '{"height": [NaN, 1e9]}'], "not a number"),
     "area in --args": (["--args", '{"max_area": 1e12}'], "the limit is 268,435,456"),
     "seconds in --args": (["--args", '{"audio_end_in_s": 1e9}'], "the limit is 3,600"),
     "tokens in --args": (["--args", '{"max_sequence_length": 1000000000}'], "the limit is 100,000"),
@@ -52,6 +53,11 @@ def test_a_flag_past_its_limit_is_refused(command, flags, message):
     result = CliRunner().invoke(app, [command, "no-such-model", "-p", "a", *flags], catch_exceptions=False)
     assert result.exit_code == 2 and re.fullmatch(r"error: .{,500}\n", result.output), result.output[:600]
     assert message in result.output
+
+
+@pytest.mark.parametrize("line", ["--tokens", "--repeats", "budgets --percent", "savings --heavy-tokens"])
+def test_a_benchmark_past_its_limits_is_refused(line):
+    assert line.split()[-1] in refusal(f"{line} 1000000000", "bench")
 
 
 def test_flags_at_their_limits_are_taken():
