@@ -21,14 +21,15 @@ def files_to_rewrite(live: Mapping[SourceFile, Sequence[Extent]], removable: Con
     """The files whose live extents should move to one new file.
 
     A file is rewritten when less than half of it is live, so that never costs more than was written to kill the
-    rest. When there are too many files, a batch of the smallest is merged, so that few bytes move twice.
+    rest. That waits until less than half of all the files together is live: an edit of every weight is about to
+    supersede the rest too. When there are too many files, a batch of the smallest is merged, so that few bytes move
+    twice.
     """
     live_bytes = {file: sum(extent.length + WEIGHT_ALIGNMENT for extent in extents) for file, extents in live.items()}
-    chosen = {
-        file
-        for file, nbytes in live_bytes.items()
-        if file.path in removable and file.version.size - nbytes > max(nbytes, MIN_DEAD_BYTES)
-    }
+    dead_bytes = {file: file.version.size - nbytes for file, nbytes in live_bytes.items() if file.path in removable}
+    chosen = set()
+    if sum(dead_bytes.values()) > sum(live_bytes.values()):
+        chosen = {file for file, dead in dead_bytes.items() if dead > max(live_bytes[file], MIN_DEAD_BYTES)}
     room = descriptor_limit() // 4 - (SourceFile.count() - len(live))  # half of the descriptors are for weights
     allowed = min(MAX_SPILL_FILES, max(room, _LEAST_FILES))
     if len(live) > allowed:

@@ -14,6 +14,7 @@ import offload_disk
 from offload_disk.cli.run.summary import summarize
 from offload_disk.io import File
 from offload_disk.runtime.weights import writeback
+from offload_disk.store import compaction
 from tests.support.forking import in_forked_child
 from tests.support.routes import WIDTH
 from tests.support.stacks import BLOCK_BYTES, Stack, mapped, rows
@@ -61,15 +62,18 @@ def test_experts_that_are_chosen_anew_cost_at_most_twice_their_bytes_by_the_kern
         assert offload.stats().prefetch_misses == misses
 
 
-def test_editing_every_weight_under_a_small_budget_writes_the_model_once(tmp_path, monkeypatch):
+@pytest.mark.parametrize("source", ["checkpoint", "spill file"])
+def test_editing_every_weight_under_a_small_budget_writes_the_model_once(tmp_path, monkeypatch, source):
+    monkeypatch.setattr(compaction, "MIN_DEAD_BYTES", 0)
     monkeypatch.setattr(writeback, "SMALL", BLOCK_BYTES)  # each weight fills the backlog
-    model, plain = mapped(Stack(80), tmp_path), Stack(80)
+    model, plain = mapped(Stack(80), tmp_path) if source == "checkpoint" else Stack(80), Stack(80)
     options = {"persistence_threshold": 0, "max_host_memory": 8 * BLOCK_BYTES, "offload_to_disk_path": tmp_path}
     with closing(offload_disk.enable_group_offload(model, "cpu", **options)) as offload:
+        before = offload.stats().bytes_written
         for weight in (*model.parameters(), *plain.parameters()):
             weight.mul_(0.5)
         assert torch.allclose(model(rows()), plain(rows()), atol=1e-4)
-        assert 80 * BLOCK_BYTES <= offload.stats().bytes_written <= 1.5 * 80 * BLOCK_BYTES
+        assert 80 * BLOCK_BYTES <= offload.stats().bytes_written - before <= 1.5 * 80 * BLOCK_BYTES
         assert all(map(torch.equal, model.state_dict().values(), plain.parameters()))
 
 
