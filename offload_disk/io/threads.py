@@ -15,6 +15,7 @@ from offload_disk.io.batch import CANCELLED, ENDED_EARLY, Batch, Held
 from offload_disk.io.engine import Engine
 from offload_disk.io.platform.descriptors import Descriptor
 from offload_disk.io.settings import EngineSettings
+from offload_disk.threads import BackgroundThread
 
 
 class SystemCall(NamedTuple):
@@ -155,7 +156,7 @@ class ThreadQueue:
         self._line: SimpleQueue[ThreadRequest | None] = SimpleQueue()
         self._current: list[ThreadRequest | None] = [None] * settings.workers
         self._workers = [
-            threading.Thread(target=self._work, args=(index,), name="offload-io", daemon=True)
+            BackgroundThread(target=self._work, args=(index,), name="offload-io", daemon=True)
             for index in range(settings.workers)
         ]
         for worker in self._workers:
