@@ -27,7 +27,8 @@ def format_parameters(settings: Mapping[str, str]) -> str:
 def parse_parameters(text: str) -> dict[str, str]:
     """The settings from which `format_parameters` made this text. Raises ValueError for text of another form."""
     head, _, last_line = text.rpartition("\n")
-    pairs, position = {}, 0
+    pairs: dict[str, str] = {}
+    position = 0
     while position < len(last_line) or not pairs:
         if (pair := _PAIR.match(last_line, position)) is None:
             raise ValueError("the last line is not a list of settings")
