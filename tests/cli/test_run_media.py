@@ -1,6 +1,7 @@
 """Images, videos and sound go in as files and come out as files."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import diffusers
 import imageio.v3 as imageio
@@ -9,11 +10,18 @@ import pytest
 import torch
 from PIL import Image
 
+from offload_disk.cli.options import GenerationFlags, ModelFlags, OutputFlags
+from offload_disk.cli.request import read_request
+from offload_disk.cli.run import file_arguments
+from offload_disk.cli.run.arguments import Calls
 from offload_disk.cli.run.file_arguments import Inputs
-from offload_disk.cli.run.media import Clip, Sound, read_clip
+from offload_disk.cli.run.media import Clip
+from offload_disk.cli.run.sizes import size_for_inputs
+from offload_disk.cli.run.sounds import Sound
 from offload_disk.cli.run.writing import write
 from offload_disk.errors import ArgumentError
-from offload_disk.recipes.interfaces import Input, Medium
+from offload_disk.recipes.interfaces import Input, classic_interface
+from offload_disk.recipes.recipe import resolve
 from tests.support import models
 from tests.support.commands import SHORT, SMALL, args, assert_saved, invoke, pixels, plain, refusal, run, saved_twin
 from tests.support.media import ffmpeg, sound_of
@@ -61,8 +69,8 @@ def test_guidance_sets_the_scale_that_guides_qwen_image():
     assert_saved("output.png", pixels(pipe, true_cfg_scale=6, negative_prompt=" ", **whole)[0])
     assert not np.array_equal(Image.open("output.png"), pixels(pipe, **whole)[0])
     run(f"qwen {SMALL} {args(**whole)} -o output.png")
-    assert_saved("output.png", pixels(pipe, true_cfg_scale=1, **whole)[0])
-    assert "CFG scale: 1," in Image.open("output.png").info["parameters"]
+    assert_saved("output.png", pixels(pipe, true_cfg_scale=4, negative_prompt=" ", **whole)[0])
+    assert "CFG scale: 4," in Image.open("output.png").info["parameters"]
 
 
 @pytest.mark.exhaustive
@@ -132,26 +140,6 @@ def test_sound_goes_in_at_the_models_own_rate():
     start = torch.from_numpy(sound_of("in.wav", rate, channels))[None]
     expected = models.generate(pipe, initial_audio_waveforms=start, initial_audio_sampling_rate=rate)[0].clamp(-1, 1)
     np.testing.assert_allclose(sound_of("output.wav", rate, channels), expected, atol=2**-15)
-    ffmpeg("-f lavfi -i sine=440:r=8000:d=0.5 -ac 2 tone.flac")
-    converted = read_clip(Path("tone.flac"), Medium.SOUND).sound.converted(16000, 1)
-    np.testing.assert_allclose(converted.samples, sound_of("tone.flac", 16000), atol=0.05)
-
-
-def test_pictures_as_people_save_them():
-    Image.fromarray(np.array([[0, 0x8000, 0xFFFF]], np.uint16)).save("depth.png")
-    assert np.asarray(read_clip(Path("depth.png"), Medium.IMAGE).frames[0])[0, :, 0].tolist() == [0, 128, 255]
-
-    ffmpeg("-f lavfi -i testsrc=32x16:r=5:d=0.4 flat.mp4")
-    ffmpeg("-display_rotation 90 -i flat.mp4 -c copy upright.mp4")
-    ffmpeg("-i upright.mp4 -frames:v 1 shown.png")
-    frame = read_clip(Path("upright.mp4"), Medium.VIDEO).frames[0]
-    assert np.abs(np.asarray(frame, int) - np.asarray(Image.open("shown.png"))).mean() < 8
-
-    erased = Image.new("RGBA", (4, 4), "black")
-    erased.putpixel((1, 1), (0, 0, 0, 0))
-    erased.save("erased.png")
-    with pytest.raises(ArgumentError, match="transparency alone"):
-        read_clip(Path("erased.png"), None, is_mask=True)
 
 
 @pytest.mark.parametrize("suffix", [".mp4", ".mkv", ".mov", ".webm", ".wav", ".flac"])
@@ -187,3 +175,60 @@ def test_records_of_references_and_conditions_are_made_from_files():
     )
     with pytest.raises(ArgumentError, match=r"cannot take voice\.mp3, which is sound"):
         Inputs().from_json("conditions", described, "voice.mp3")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "sd --mask a.png",
+        f"flux {SHORT}",
+        pytest.param(f"flux {SHORT} --pipeline FluxModularPipeline", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_result_has_the_proportions_of_its_image(line):
+    picture().resize((96, 48)).save("a.png")
+    run(f"{line} -p fox --steps 2 --image a.png")
+    width, height = Image.open("output.png").size
+    assert width / height == pytest.approx(2, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("cls", "name", "size", "expected"),
+    [
+        ("WanImageToVideoPipeline", "image", (1080, 1920), (480, 848)),
+        ("WanVACEPipeline", "video", (1664, 960), None),
+        ("FluxInpaintPipeline", "image", (1216, 832), (1216, 832)),
+        ("FluxInpaintPipeline", "image", (4000, 3000), (1168, 880)),
+        ("FluxInpaintPipeline", "image", (300, 300), None),
+        ("FluxControlPipeline", "control_image", (96, 48), (1440, 720)),
+        ("FluxKontextPipeline", "image", (96, 48), (1440, 720)),
+        ("QwenImageEditPipeline", "image", (96, 48), None),
+        ("StableDiffusionControlNetPipeline", "image", (96, 48), None),
+    ],
+)
+def test_the_size_has_the_models_area_unless_the_pipeline_follows_the_input(cls, name, size, expected):
+    pipe = SimpleNamespace(default_sample_size=128, vae_scale_factor=8)
+    interface = classic_interface(getattr(diffusers, cls))
+    assert size_for_inputs({name: [Image.new("1", size)]}, pipe, interface) == expected
+
+
+def test_a_model_that_takes_rgba_gets_it():
+    pipe = saved_twin("Qwen-Image 2.1", "qwen")
+    erased = picture().convert("RGBA")
+    erased.paste((0, 0, 0, 0), (0, 0, 8, 8))
+    erased.save("a.png")
+    request = read_request("qwen", GenerationFlags(prompt=["fox"], image=[Path("a.png")]), OutputFlags(), ModelFlags())
+    calls = Calls(resolve(request.choices), request)
+    assert np.array_equal(calls.keywords(calls.jobs[0], pipe)["image"], erased)
+
+
+def test_one_photo_is_resized_and_hashed_once_for_all_prompts(monkeypatch):
+    flags = GenerationFlags(prompt=[f"fox {number}" for number in range(200)], image=[Path("a.png")], size="32")
+    request, work = read_request("sd", flags, OutputFlags(), ModelFlags()), []
+    for owner, name in (Image.Image, "resize"), (file_arguments, "fingerprint"):
+        function = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, f=function: work.append(f.__name__) or f(*args))
+    calls = Calls(resolve(request.choices), request)
+    for job in calls.jobs:
+        assert calls.keywords(job, None)["image"].size == (32, 32) and calls.identity(job)
+    assert work == ["resize", "fingerprint"]

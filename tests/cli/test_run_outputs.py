@@ -14,9 +14,10 @@ import pytest
 from PIL import Image
 
 from offload_disk.cli.run import outputs
-from offload_disk.cli.run.media import Clip, Sound
+from offload_disk.cli.run.media import Clip
 from offload_disk.cli.run.names import free_files
 from offload_disk.cli.run.pending import PendingOutputs
+from offload_disk.cli.run.sounds import Sound
 from offload_disk.cli.run.truncation import is_whole
 from offload_disk.cli.run.writing import write
 from offload_disk.errors import OffloadError

@@ -10,13 +10,13 @@ import torch
 from offload_disk.cli.request import Request
 from offload_disk.cli.run import sampling
 from offload_disk.cli.run.file_arguments import Inputs, MediaFlags
-from offload_disk.cli.run.media import Clip, Sound, sounds_in
+from offload_disk.cli.run.media import Clip
+from offload_disk.cli.run.sizes import size_for_inputs
+from offload_disk.cli.run.sounds import Sound, sounds_in
 from offload_disk.cli.sweeps import Job
 from offload_disk.errors import ArgumentError, OffloadWarning
 from offload_disk.recipes.failures import check_name
-from offload_disk.recipes.fingerprints import fingerprint
 from offload_disk.recipes.interfaces import Medium, medium_of
-from offload_disk.recipes.paths import expanded
 from offload_disk.recipes.recipe import Recipe
 
 _OURS = {
@@ -34,14 +34,14 @@ class Calls:
 
     def __init__(self, recipe: Recipe, request: Request) -> None:
         self.recipe, self.request, self.interface = recipe, request, recipe.pipeline
-        self.inputs = Inputs()
+        self.inputs = Inputs(keeps_alpha=self._takes_rgba)
         self._check_kind()
         self._others = {name: self._from_json(name, value) for name, value in request.others.items()}
         self._others_files = self.inputs.paths
         self._names = {flag: name for flag in request.given if (name := self._place(flag)) is not None}
         self.jobs = request.sweep.jobs(takes_one_image=self._starts_from_image)
         self._media = self._media_flags()
-        for job in self.jobs:
+        for job in {(job.images, job.video, job.mask): job for job in self.jobs}.values():
             self._media.keywords(job)  # which reads every file
         self._check_complete()
         self._warn_of_idle_flags()
@@ -82,9 +82,7 @@ class Calls:
     def guidance(self, job: Job) -> float | None:
         if job.guidance is not None:
             return job.guidance
-        name = self.interface.name_for(self._guidance_names)
-        lacks_negative = job.negative_prompt is None and self.value_of("negative_prompt") is None
-        return 1.0 if name == "true_cfg_scale" and lacks_negative else self.value_of(name)
+        return self.value_of(self.interface.name_for(self._guidance_names))
 
     def guider_scale(self, job: Job) -> float | None:
         """A guider is a component of the pipeline, so its scale cannot differ among the calls of one batch."""
@@ -95,7 +93,7 @@ class Calls:
         return self.setting("--fps") or self.interface.fps or (source and source.fps) or _USUAL_FPS
 
     def source_video(self, job: Job) -> Clip | None:
-        return None if job.video is None else self.inputs.read(job.video, Medium.VIDEO)
+        return None if job.video is None else self._media.video(job.video)
 
     def source_sound(self) -> Sound | None:
         return next((sound for value in self._others.values() for sound in sounds_in(value)), None)
@@ -109,9 +107,13 @@ class Calls:
         }
         keywords = {name: values[flag] for flag, name in self._names.items()} | self._others | self._media.keywords(job)
         inputs = self.interface.inputs
-        if self.request.size is not None and self._takes_size:
-            keywords["width"], keywords["height"] = self.request.size
-        if self._names.get("--guidance") == "true_cfg_scale" and (job.guidance or 0) > 1:
+        if self._takes_size and keywords.keys().isdisjoint(("width", "height")):
+            fitted = None if self.request.size else size_for_inputs(keywords, pipe, self.interface)
+            if fitted is not None:
+                keywords |= self._media.keywords(job, fitted)
+            if size := self.request.size or fitted:
+                keywords["width"], keywords["height"] = size
+        if self._has_true_guidance and (keywords.get("true_cfg_scale", inputs["true_cfg_scale"].default) or 0) > 1:
             keywords.setdefault("negative_prompt", _BLANK)
         keywords |= sampling.as_inputs(keywords, pipe, self.interface)
         if "generator" in inputs:
@@ -127,7 +129,8 @@ class Calls:
         files = [*job.images, *filter(None, (job.video, job.mask)), *self._others_files]
         return [
             asdict(replace(job, number=0, images=(), video=None, mask=None)),
-            fingerprint(map(expanded, files)),
+            list(map(self.inputs.fingerprint, files)),
+            self.guidance(job),
             [self.setting(flag) for flag in ("--steps", "--frames", "--fps", "--count")],
             [request.size, request.others, request.ip_adapter_scales, request.vae_tiling, sorted(self._names)],
         ]
@@ -135,6 +138,17 @@ class Calls:
     @property
     def _takes_size(self) -> bool:
         return {"width", "height"} <= self.interface.inputs.keys()
+
+    @property
+    def _takes_rgba(self) -> bool:
+        configs = (part.config for part in self.recipe.models if part.name == "vae")
+        return any(config.get("in_channels", config.get("input_channels")) == 4 for config in configs)
+
+    @property
+    def _has_true_guidance(self) -> bool:
+        """Whether `true_cfg_scale` guides. Some pipelines accept that argument, but guide by `guidance_scale`."""
+        cls, inputs = self.interface.cls, self.interface.inputs
+        return "true_cfg_scale" in inputs and not hasattr(cls, "do_classifier_free_guidance")
 
     @property
     def _starts_from_image(self) -> bool:
@@ -152,7 +166,7 @@ class Calls:
     @property
     def _ignores_guidance(self) -> bool:
         """Beside true guidance, `guidance_scale` is only an input of the denoiser, and not every one has that."""
-        is_input = self._names.get("--guidance") == "guidance_scale" and "true_cfg_scale" in self.interface.inputs
+        is_input = self._names.get("--guidance") == "guidance_scale" and self._has_true_guidance
         return is_input and {part.config.get("guidance_embeds") for part in self.recipe.denoisers} == {False}
 
     def _check_kind(self) -> None:
@@ -213,12 +227,15 @@ class Calls:
         follows = None if self._takes_size else size
         # Not every image-to-image pipeline resizes its image. One that crops to the mask needs it as it is.
         image_size = size if self._starts_from_image and not self.value_of("padding_mask_crop") else follows
+        # A video that is repainted or followed matches the result frame by frame. One that is continued needs its end.
+        repaints = self.interface.name_for(["strength", "mask", "mask_video", "control_video"]) is not None
         return MediaFlags(
             self.inputs,
             names,
-            size=follows,
+            video_size=size,
             image_size=None if names.get("--image") == "ip_adapter_image" else image_size,
-            length=None if "--frames" in names else given.get("--frames"),
+            mask_size=follows,
+            length=given.get("--frames") if repaints or "--frames" not in names else None,
             last_image=self.interface.name_for(["last_image"], taken=self._others),
         )
 
@@ -237,7 +254,7 @@ class Calls:
     def _warn_of_idle_flags(self) -> None:
         messages = []
         is_unguided = "true_cfg_scale" not in self._names.values() and self.value_of("true_cfg_scale") == 1
-        if "--negative-prompt" in self._names and is_unguided:
+        if "--negative-prompt" in self._names and self._has_true_guidance and is_unguided:
             switch = """--args '{"true_cfg_scale": 4}'"""
             messages.append(f"{self.interface} ignores --negative-prompt. Turn it on with {switch}.")
         if self._ignores_guidance and any(scale > 1 for scale in self.request.sweep.guidances):

@@ -4,7 +4,7 @@ import gc
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -12,6 +12,8 @@ from offload_disk.api import Offload, holds_less_after
 from offload_disk.api.many import run_tasks
 from offload_disk.cli.run.arguments import Calls
 from offload_disk.cli.run.decoding import is_out_of_memory
+from offload_disk.cli.run.long_prompts import warning_of_cut_prompts
+from offload_disk.cli.run.overflow import checking_autoencoders, checking_generation
 from offload_disk.cli.sweeps import Job
 from offload_disk.errors import OffloadError, OffloadWarning
 from offload_disk.recipes.failures import explained
@@ -41,7 +43,15 @@ def run_batch(
         outcome = _after_retries(pipe, offload, calls, jobs[index], outcome)
         on_done(jobs[index], _explanation(pipe, calls, outcome) if isinstance(outcome, Exception) else outcome)
 
-    run_tasks(pipe, [partial(_run, calls, job) for job in jobs], calls.request.together, finish, seeded=True)
+    with checking_autoencoders(pipe, calls.recipe), warning_of_cut_prompts(pipe, calls.value_of("max_sequence_length")):
+        _start(pipe, calls, jobs, calls.request.together, finish)
+
+
+def _start(
+    pipe: Any, calls: Calls, jobs: Sequence[Job], together: int | Literal["auto"], on_done: Callable[[int, Any], None]
+) -> None:
+    """`on_done` gets each job's index, with what the pipeline returned or raised."""
+    run_tasks(pipe, [partial(_run, calls, job) for job in jobs], together, on_done, seeded=True)
 
 
 def _set_guiders(pipe: Any, scale: float) -> None:
@@ -57,7 +67,8 @@ def _set_guiders(pipe: Any, scale: float) -> None:
 def _run(calls: Calls, job: Job, pipe: Any) -> Any:
     """Each try starts from the seed, so the result does not depend on how many there were."""
     torch.manual_seed(job.seed)  # for the noise that some pipelines draw without the generator
-    return pipe(**calls.keywords(job, pipe))
+    with checking_generation(pipe, calls.recipe):
+        return pipe(**calls.keywords(job, pipe))
 
 
 def _after_retries(pipe: Any, offload: Offload, calls: Calls, job: Job, outcome: Any) -> Any:
@@ -69,7 +80,7 @@ def _after_retries(pipe: Any, offload: Offload, calls: Calls, job: Job, outcome:
         gc.collect()
         offload.release()
         outcomes: dict[int, Any] = {}
-        run_tasks(pipe, [partial(_run, calls, job)], 1, outcomes.__setitem__)
+        _start(pipe, calls, [job], 1, outcomes.__setitem__)
         outcome = outcomes[0]
     return outcome
 

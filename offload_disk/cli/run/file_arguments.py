@@ -3,44 +3,65 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
+from torch.utils._pytree import tree_map
 
-from offload_disk.cli.run.media import Clip, read_clip
+from offload_disk.cli.run.media import Clip, Reading, read_clip
+from offload_disk.cli.run.pictures import resized
 from offload_disk.cli.sweeps import Job
 from offload_disk.errors import ArgumentError
 from offload_disk.recipes.failures import check_name
+from offload_disk.recipes.fingerprints import fingerprint
 from offload_disk.recipes.interfaces import Input, Medium, medium_of
+from offload_disk.recipes.paths import expanded
 
 # The fields in which a record, such as a reference or a condition, holds each medium.
 _FIELDS = {Medium.IMAGE: ("image", "frames"), Medium.VIDEO: ("frames", "video"), Medium.SOUND: ("audio",)}
 
 
-@dataclass(frozen=True)
 class Inputs:
-    """The files of a run, each read once."""
+    """The files of a run, each read and hashed once."""
 
-    clips: dict[tuple[Path, Medium | None], Clip] = dataclasses.field(default_factory=dict)
+    def __init__(self, keeps_alpha: bool = False) -> None:
+        """`keeps_alpha` is for a model that takes RGBA."""
+        self._keeps_alpha = keeps_alpha
+        self._clips: dict[tuple[Path, Medium | None, Reading], Clip] = {}
+        self._fingerprints: dict[Path, str] = {}
 
     @property
     def paths(self) -> list[Path]:
-        return [path for path, _ in self.clips]
+        return list(dict.fromkeys(path for path, _, _ in self._clips))
 
-    def read(self, path: Path, wanted: Medium | None, is_mask: bool = False) -> Clip:
-        if (path, wanted) not in self.clips:
-            self.clips[path, wanted] = read_clip(path, wanted, is_mask)
-        return self.clips[path, wanted]
+    def read(
+        self,
+        path: Path,
+        wanted: Medium | None,
+        is_mask: bool = False,
+        size: tuple[int, int] | None = None,
+        length: int | None = None,
+    ) -> Clip:
+        key = path, wanted, Reading(is_mask, self._keeps_alpha, size, length)
+        if key not in self._clips:
+            self._clips[key] = read_clip(*key)
+        return self._clips[key]
+
+    def fingerprint(self, path: Path) -> str:
+        if path not in self._fingerprints:
+            self._fingerprints[path] = fingerprint([expanded(path)])
+        return self._fingerprints[path]
 
     def from_json(self, name: str, described: Input, value: Any) -> Any:
         """`value` with its files read. Sound stays a `Sound`, as only the loaded pipeline knows its rate."""
         records = [
             cls for base in described.types if dataclasses.is_dataclass(base) for cls in (*base.__subclasses__(), base)
         ]
-        if isinstance(value, list) and (records or medium_of(name)):
-            return [self.from_json(name, described, each) for each in value]
+        return tree_map(partial(self._from_item, name, records), value, is_leaf=lambda each: isinstance(each, dict))
+
+    def _from_item(self, name: str, records: list[Any], value: Any) -> Any:
         if records and isinstance(value, str | dict):
             return self._record(name, records, {"file": value} if isinstance(value, str) else value)
         if (medium := medium_of(name)) is None or not isinstance(value, str):
@@ -77,30 +98,31 @@ class MediaFlags:
 
     inputs: Inputs
     names: Mapping[str, str]  # of the arguments, by flag
-    size: tuple[int, int] | None  # of a video or a mask
+    video_size: tuple[int, int] | None  # also of a video's mask
     image_size: tuple[int, int] | None
+    mask_size: tuple[int, int] | None  # of an image's mask
     length: int | None  # of a video
     last_image: str | None  # the argument for the second of two images
 
-    def keywords(self, job: Job) -> dict[str, Any]:
+    def video(self, path: Path) -> Clip:
+        return self.inputs.read(path, Medium.VIDEO, size=self.video_size, length=self.length)
+
+    def keywords(self, job: Job, fitted_size: tuple[int, int] | None = None) -> dict[str, Any]:
+        """`fitted_size` is the result's, where the video's proportions have decided it. Not every pipeline resizes."""
         keywords: dict[str, Any] = {}
-        video = None
         if job.video is not None:
-            video = _resized(self.inputs.read(job.video, Medium.VIDEO).frames[: self.length], self.size)
+            video = [resized(frame, fitted_size) for frame in self.video(job.video).frames]
             keywords[self.names["--video"]] = video
-        if job.mask is not None:
-            mask = _resized(self.inputs.read(job.mask, None, is_mask=True).frames, self.size)
-            if video is not None:
-                mask = mask * len(video) if len(mask) == 1 else mask[: len(video)]
-            keywords[self.names["--mask"]] = mask[0] if video is None else mask
+            if job.mask is not None:
+                frames = self.inputs.read(job.mask, None, True, self.video_size, len(video)).frames
+                mask = [resized(frame, fitted_size) for frame in frames]
+                keywords[self.names["--mask"]] = mask * len(video) if len(mask) == 1 else mask
+        elif job.mask is not None:
+            keywords[self.names["--mask"]] = self.inputs.read(job.mask, None, True, self.mask_size, 1).frames[0]
         if job.images:
-            images = _resized([self.inputs.read(path, Medium.IMAGE).frames[0] for path in job.images], self.image_size)
+            images = [self.inputs.read(path, Medium.IMAGE, size=self.image_size).frames[0] for path in job.images]
             if len(images) == 2 and self.last_image:
                 keywords[self.last_image] = images.pop()
             name = self.names["--image"]
             keywords[name] = images if len(images) > 1 or name.endswith("images") else images[0]
         return keywords
-
-
-def _resized(frames: list[Image.Image], size: tuple[int, int] | None) -> list[Image.Image]:
-    return [frame.resize(size, Image.Resampling.LANCZOS) if size else frame for frame in frames]

@@ -10,6 +10,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from offload_disk.api import dry_plan, resolve_device
 from offload_disk.cli.run.arguments import Calls
 from offload_disk.cli.run.decoding import check_tiling
+from offload_disk.cli.run.interception import intercepted
 from offload_disk.cli.sweeps import Job
 from offload_disk.errors import ArgumentError, OffloadError
 from offload_disk.plan import BudgetError
@@ -62,20 +63,19 @@ def _check_budgets(skeletons: Mapping[str, Skeleton], offload_options: dict[str,
 
 def _refusal_of_check(pipe: Any, keywords: dict[str, Any]) -> Exception | None:
     """Each classic pipeline passes its arguments to `check_inputs` in its own way."""
-    check = getattr(pipe, "check_inputs", None)
-    if check is None:
+    if not hasattr(pipe, "check_inputs"):
         return None
     refusals: list[Exception] = []
 
-    def check_and_stop(*args: Any, **kwargs: Any) -> None:
+    def check_and_stop(check: Any, /, *args: Any, **kwargs: Any) -> None:
         try:
             check(*args, **kwargs)
         except (ValueError, TypeError) as error:
             refusals.append(error)
         raise _Checked
 
-    pipe.check_inputs = check_and_stop
-    with suppress(_Checked, Exception):  # or the pipeline has used its empty models before it checked anything
+    # Any other exception means that the pipeline has used its empty models before it checked anything.
+    with intercepted(pipe, "check_inputs", check_and_stop), suppress(_Checked, Exception):
         pipe(**keywords)
     return next(iter(refusals), None)
 

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 
 from offload_disk.cli.run.arguments import Calls
-from offload_disk.cli.run.media import Clip, Sound
+from offload_disk.cli.run.media import Clip
+from offload_disk.cli.run.overflow import overflow_error
 from offload_disk.cli.run.sampling import output_rate
+from offload_disk.cli.run.sounds import Sound
 from offload_disk.cli.sweeps import Job
 from offload_disk.errors import OffloadWarning
 from offload_disk.recipes.interfaces import MODULAR_OUTPUTS, Medium
@@ -23,7 +25,10 @@ def clips_of(returned: Any, pipe: Any, calls: Calls, job: Job) -> list[Clip]:
 
     def sounds(batch: Any) -> list[Sound]:
         rate = values.get("sampling_rate") or output_rate(pipe)
-        return [Sound(torch.atleast_2d(torch.as_tensor(each)).float().cpu().numpy(), rate) for each in batch]
+        tracks = [torch.atleast_2d(torch.as_tensor(each)).float().cpu() for each in batch]
+        if not all(track.isfinite().all() for track in tracks):
+            raise overflow_error("Making the sound", calls.recipe)
+        return [Sound(track.numpy(), rate) for track in tracks]
 
     if calls.medium is Medium.SOUND:
         return [Clip([], sound=sound) for sound in sounds(made)]

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from offload_disk.cli.run.media import Sound, sounds_in
+from offload_disk.cli.run.sounds import Sound, sounds_in
 from offload_disk.errors import OffloadError
 from offload_disk.recipes.interfaces import Interface
 

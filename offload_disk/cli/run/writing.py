@@ -1,15 +1,19 @@
 """Write a clip with its metadata, in the format that the file's suffix names, whole or not at all."""
 
-import os
+import struct
 import warnings
 from fractions import Fraction
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, PngImagePlugin
+from PIL import ExifTags, Image, PngImagePlugin, TiffTags
 
-from offload_disk.cli.run.media import Clip, Sound
+from offload_disk.atomic import atomic_write
+from offload_disk.cli.run.media import Clip
+from offload_disk.cli.run.pictures import flattened
+from offload_disk.cli.run.sounds import Sound
 from offload_disk.errors import OffloadError, OffloadWarning
 from offload_disk.recipes.failures import explained
 from offload_disk.recipes.interfaces import Medium
@@ -29,58 +33,91 @@ SUFFIXES = {  # the usual one first
     Medium.VIDEO: (".mp4", ".mkv", ".mov", ".webm", ".gif", ".webp"),
     Medium.SOUND: (".wav", ".flac"),
 }
-_MOST_IN_EXIF = 32_000  # characters: a JPEG's EXIF block ends at 64 KiB
+_MOST_IN_EXIF = 64_000  # bytes: a JPEG's EXIF block ends at 64 KiB
+_FASTEST_GIF = 50  # frames per second. Browsers show a shorter frame for a tenth of a second.
+# FFmpeg's numbers for the BT.709 matrix and primaries, the sRGB transfer function, and limited range.
+_COLOUR_TAGS = {"colorspace": 1, "color_primaries": 1, "color_trc": 13, "color_range": 1}
 
 
 def write(clip: Clip, file: Path, parameters: str) -> None:
     if clip.sound is not None and not clip.sound.samples.size and not clip.frames:
         raise OffloadError(f"Cannot write {file}: the sound has no length.")
-    partial = file.with_name(f".{os.getpid()}-partial{file.suffix.lower()}")
+    suffix = file.suffix.lower()
     parameters = parameters.encode(errors="replace").decode()  # a file's name may be no valid text
-    try:
-        with explained(f"Cannot write {file}"):
-            (_write_container if partial.suffix in _CONTAINERS else _write_pictures)(clip, partial, parameters)
-            partial.replace(file)
-    finally:
-        partial.unlink(missing_ok=True)
-    if clip.sound is not None and partial.suffix not in _CONTAINERS:
+    with explained(f"Cannot write {file}"), atomic_write(file) as temporary:
+        (_write_container if suffix in _CONTAINERS else _write_pictures)(clip, temporary, suffix, parameters)
+    if suffix == ".gif" and (clip.fps or 0) > _FASTEST_GIF:
+        message = f"{file} has lost frames, since a GIF plays at most {_FASTEST_GIF} a second. An .mp4 would keep them."
+        warnings.warn(message, OffloadWarning, stacklevel=1)
+    if clip.sound is not None and suffix not in _CONTAINERS:
         warnings.warn(f"{file} has lost its sound. An .mp4 would keep it.", OffloadWarning, stacklevel=1)
 
 
-def _write_pictures(clip: Clip, file: Path, parameters: str) -> None:
-    options: dict[str, Any] = {"quality": 95}
+def _write_pictures(clip: Clip, file: Path, suffix: str, parameters: str) -> None:
+    first, options = clip.frames[0], dict[str, Any](quality=95)
     if clip.fps is not None:
-        options = {"save_all": True, "append_images": clip.frames[1:], "duration": 1000 / clip.fps, "loop": 0}
-    if file.suffix == ".png":
+        (first, *rest), durations = _timed(clip.frames, clip.fps, is_gif=suffix == ".gif")
+        options = {"save_all": True, "append_images": rest, "duration": durations if rest else durations[0], "loop": 0}
+    if suffix == ".png":
         options["pnginfo"] = PngImagePlugin.PngInfo()
         options["pnginfo"].add_text("parameters", parameters)
-    elif file.suffix in (".jpg", ".jpeg", ".webp"):
-        options["exif"] = exif = Image.Exif()
-        comment = b"UNICODE\0" + parameters.encode("utf-16-be")[: 2 * _MOST_IN_EXIF]
-        exif.get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.UserComment] = comment
-    elif file.suffix == ".gif":
+    elif suffix in (".jpg", ".jpeg", ".webp"):
+        options["exif"] = _exif(parameters)
+    elif suffix == ".gif":
         options["comment"] = parameters.encode()
-    elif file.suffix in (".tif", ".tiff"):
+    elif suffix in (".tif", ".tiff"):
         options = {"description": parameters.encode()}
-    first = clip.frames[0]
-    (first.convert("RGB") if file.suffix in (".jpg", ".jpeg") and first.mode == "RGBA" else first).save(file, **options)
+    (flattened(first) if suffix in (".jpg", ".jpeg", ".bmp") and first.mode == "RGBA" else first).save(file, **options)
 
 
-def _write_container(clip: Clip, file: Path, parameters: str) -> None:
+def _timed(frames: list[Image.Image], fps: float, is_gif: bool) -> tuple[list[Image.Image], list[int]]:
+    """The frames to write and their milliseconds. Rounding each frame's start keeps the errors from adding up."""
+    if is_gif and fps > _FASTEST_GIF:
+        length = max(1, round(len(frames) * _FASTEST_GIF / fps))
+        frames, fps = [frames[index * len(frames) // length] for index in range(length)], _FASTEST_GIF
+    unit = 10 if is_gif else 1
+    starts = [round(index * 1000 / fps / unit) * unit for index in range(len(frames) + 1)]
+    return frames, [end - start for start, end in pairwise(starts)]
+
+
+def _exif(parameters: str) -> bytes:
+    """An EXIF block with only a UserComment. Pillow would give that the type BYTE, and readers expect UNDEFINED."""
+    if len(parameters.encode("utf-16-be")) > _MOST_IN_EXIF:  # the settings on the last line go before the prompts
+        prompts, _, settings = parameters.rpartition("\n")
+        settings = _shortened(f"\n{settings}", _MOST_IN_EXIF // 2)
+        parameters = _shortened(prompts, _MOST_IN_EXIF - len(settings.encode("utf-16-be"))) + settings
+    comment = b"UNICODE\0" + parameters.encode("utf-16-be")
+    header = struct.pack(">2sHI", b"MM", 42, 8)
+    directory = struct.Struct(">HHHIII")  # one entry (tag, type, count, offset of its value), and no next directory
+    outer = directory.pack(1, ExifTags.IFD.Exif, TiffTags.LONG, 1, len(header) + directory.size, 0)
+    offset = len(header) + 2 * directory.size
+    inner = directory.pack(1, ExifTags.Base.UserComment, TiffTags.UNDEFINED, len(comment), offset, 0)
+    return b"Exif\0\0" + header + outer + inner + comment
+
+
+def _shortened(text: str, nbytes: int) -> str:
+    return text.encode("utf-16-be")[:nbytes].decode("utf-16-be", errors="ignore")
+
+
+def _write_container(clip: Clip, file: Path, suffix: str, parameters: str) -> None:
     import av
 
-    kind, video_codec, sound_codec = _CONTAINERS[file.suffix]
+    kind, video_codec, sound_codec = _CONTAINERS[suffix]
     # As an open file, since FFmpeg takes a name with a colon for a protocol.
     with file.open("w+b") as stream, av.open(stream, "w", format=kind) as container:
         container.metadata["comment"] = parameters
         video = _add_video(container, clip, *video_codec) if clip.frames else None
         if clip.sound is not None:
             audio = _add_sound(container, clip.sound, sound_codec)
-            limited = Sound(np.clip(np.nan_to_num(clip.sound.samples), -1, 1), clip.sound.rate)
+            limited = Sound(np.clip(clip.sound.samples, -1, 1), clip.sound.rate)
             container.mux([*audio.encode(limited.as_frame()), *audio.encode()])
         if video is not None:
             for frame in clip.frames:
-                container.mux(video.encode(av.VideoFrame.from_image(frame.convert("RGB"))))
+                rgb = av.VideoFrame.from_image(flattened(frame))
+                yuv = rgb.reformat(
+                    video.width, video.height, "yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG"
+                )
+                container.mux(video.encode(yuv))
             container.mux(video.encode())
 
 
@@ -88,6 +125,8 @@ def _add_video(container: Any, clip: Clip, codec: str, options: dict[str, str]) 
     stream = container.add_stream(codec, Fraction(clip.fps or 1).limit_denominator(1001), options)
     stream.width, stream.height = (side + side % 2 for side in clip.frames[0].size)  # players want even sides
     stream.pix_fmt = "yuv420p"
+    for name, value in _COLOUR_TAGS.items():  # without them a player guesses from the size
+        setattr(stream.codec_context, name, value)
     return stream
 
 
