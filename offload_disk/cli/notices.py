@@ -1,10 +1,21 @@
-"""Keep the libraries' harmless notices off the screen, so that a real warning is seen."""
+"""Keep the libraries' harmless notices off the screen, so that a real warning is seen, and add one that they lack."""
 
 import logging
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from offload_disk.errors import OffloadWarning
+
+if TYPE_CHECKING:
+    import torch
+
+NO_BF16 = (
+    "This GPU has no bf16 kernels: bf16 is slow on it, and attention takes many times the memory.",
+    "Use --dtype fp16, or --dtype fp32 for a model that overflows in fp16.",
+)
 
 # By logger. The command refuses what the reports of loading and of a failed block tell, in one line of its own.
 _HARMLESS = {
@@ -51,6 +62,22 @@ def without_loading_bars() -> Iterator[None]:
         transformers_logging.set_tqdm_hook(hook)
         if was_shown:
             diffusers_logging.enable_progress_bar()
+
+
+def lacks_bf16(device: "torch.device") -> bool:
+    """NVIDIA's cards before the RTX 30 series only emulate it, and torch has no fused attention for it there."""
+    import torch
+
+    return (
+        device.type == "cuda" and torch.version.cuda is not None and torch.cuda.get_device_capability(device) < (8, 0)
+    )
+
+
+def warn_of_missing_bf16(device: "torch.device", dtypes: Iterable["torch.dtype"]) -> None:
+    import torch
+
+    if torch.bfloat16 in dtypes and lacks_bf16(device):
+        warnings.warn(" ".join(NO_BF16), OffloadWarning, stacklevel=1)
 
 
 def _matters(record: logging.LogRecord) -> bool:

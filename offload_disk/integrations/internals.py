@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from offload_disk.errors import OffloadError
-from offload_disk.integrations.tested import TESTED
+from offload_disk.integrations.tested import TESTED, is_newer
 
 
 def release_of(library: str) -> str:
@@ -32,6 +32,18 @@ def internals_of(library: str, advice: str = "") -> Iterator[None]:
         yield
     except (AttributeError, ImportError) as error:
         raise changed(library, error, advice) from error
+
+
+@contextmanager
+def on_untested_releases() -> Iterator[None]:
+    """Put it around a load. A name may still be there and take or return something else, which shows only in use."""
+    try:
+        yield
+    except (AttributeError, TypeError) as error:
+        for library in "diffusers", "transformers":
+            if is_newer(library, import_module(library).__version__):
+                raise changed(library, f"it seems so from {error!r}") from error
+        raise
 
 
 @contextmanager

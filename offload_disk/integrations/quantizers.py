@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-_PACKAGES = ("bitsandbytes.", "diffusers.quantizers.gguf.", "optimum.quanto.", "torchao.", f"{__package__}.quantized.")
+_PACKAGES = (
+    *("bitsandbytes.", "comfy_kitchen.", "diffusers.quantizers.comfy.", "diffusers.quantizers.gguf."),
+    *("optimum.quanto.", "torchao.", f"{__package__}.quantized."),
+)
 
 
 def is_quantized_class(tensor_class: type) -> bool:

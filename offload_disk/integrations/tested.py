@@ -1,5 +1,7 @@
 """The newest release of each library that the tests have passed with. `constraints.txt` pins the same."""
 
+from packaging.version import Version
+
 TESTED = {
     "accelerate": "1.16.0",
     "comfy-kitchen": "0.2.44",
@@ -11,3 +13,8 @@ TESTED = {
     "torch": "2.13.0",
     "transformers": "5.27.1",
 }
+
+
+def is_newer(library: str, version: str) -> bool:
+    """A build's own suffix, as in `2.13.0+cu130`, does not count."""
+    return Version(version).release > Version(TESTED[library]).release

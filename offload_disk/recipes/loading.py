@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from offload_disk.errors import OffloadError
-from offload_disk.integrations.loading import casts_left_out, load_component
+from offload_disk.integrations.loading import casts_left_out, load_component, scheduler_for_file
 from offload_disk.integrations.pipelines import models_of
 from offload_disk.recipes.completeness import check_loaded, check_tensors, check_tokenizers
 from offload_disk.recipes.conditioners import load_embeddings, load_ip_adapters
@@ -93,6 +93,9 @@ def assemble(recipe: Recipe, models: Mapping[str, Any]) -> Any:
         else:
             pipe = _from_folder(recipe, components)
     check_tokenizers(pipe, {part.name: part.folder for part in recipe.parts})
+    if any(part.name == "scheduler" and part.is_own for part in recipe.parts):
+        for file in filter(None, (part.file for part in recipe.denoisers)):
+            put(pipe, scheduler=scheduler_for_file(file.fetch(), pipe.scheduler))
     if recipe.scheduler is not None:
         put(pipe, scheduler=converted(pipe.scheduler, recipe.scheduler))
     return pipe

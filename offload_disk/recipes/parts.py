@@ -13,6 +13,7 @@ from offload_disk.errors import ArgumentError, OffloadError
 from offload_disk.recipes.checkpoint import find_class
 from offload_disk.recipes.failures import check_name
 from offload_disk.recipes.folders import REQUESTS_AT_ONCE, Folder
+from offload_disk.recipes.limits import check_small_file
 from offload_disk.recipes.sources import INDEXES, File, read_json
 from offload_disk.store import Entry
 
@@ -43,6 +44,7 @@ class Part:
     @cached_property
     def config(self) -> dict[str, Any]:
         self._check_configs()
+        check_small_file(File(self.folder, CONFIG).fetch())
         return read_json(self.folder, CONFIG)
 
     @cached_property
@@ -83,7 +85,10 @@ class Part:
 
     def fetch_configs(self) -> Path:
         self._check_configs()
-        return self.folder.fetch(self._small_files)
+        folder = self.folder.fetch(self._small_files)
+        for name in self._small_files:
+            check_small_file(folder / name)
+        return folder
 
     def fetch_weights(self) -> Path:
         if self.file is not None:

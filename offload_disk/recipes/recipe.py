@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -15,6 +16,7 @@ from offload_disk.recipes.choices import Choices
 from offload_disk.recipes.classes import choose_pipeline
 from offload_disk.recipes.conditioners import Embedding, find_embeddings, find_ip_adapters
 from offload_disk.recipes.failures import check_name
+from offload_disk.recipes.folders import LocalFolder
 from offload_disk.recipes.interfaces import Interface
 from offload_disk.recipes.loras import Lora, find_loras
 from offload_disk.recipes.parts import CONFIG, Part, check_variants, described_class, is_denoiser, is_model
@@ -72,16 +74,31 @@ class Recipe:
 
     @cached_property
     def _usual_dtype(self) -> torch.dtype:
-        """The dtype to compute in that converts the fewest bytes. Weights of eight bits or less count as bf16."""
-        totals = Counter(dict.fromkeys(_COMPUTED_IN.values(), 0))
-        for part in {part.file or (part.folder, tuple(part.weight_files)): part for part in self.models}.values():
-            if part.file and part.file.name.endswith(".gguf") and not part.is_denoiser:
-                totals[torch.bfloat16] += part.file.fetch().stat().st_size  # or a small VAE would be left to decide
-            for entry in part.stored.values():
-                is_narrow = entry.dtype.startswith("F8") or (part.file is not None and entry.dtype in ("U8", "I8"))
-                if dtype := torch.bfloat16 if is_narrow else _COMPUTED_IN.get(entry.dtype):
-                    totals[dtype] += entry.length
-        return totals.most_common(1)[0][0]
+        """The pipeline's own dtype. Of the models that the user puts in, only a denoiser has a say in it."""
+        for part in self.denoisers:
+            if part.file and part.file.name.endswith(".gguf"):  # which does not tell what it was made from
+                with suppress(OffloadError):  # the replaced weights need not be whole
+                    return _commonest_dtype(self._replaced_by(part)) or torch.bfloat16
+                return torch.bfloat16
+        deciding = [part for part in self.models if part.is_own or part.is_denoiser]
+        return _commonest_dtype(deciding or self.models) or torch.float32
+
+    def _replaced_by(self, part: Part) -> list[Part]:
+        """The checkpoint's own model of that name. The hub is not asked about weights that no run will read."""
+        folder = self.checkpoint.folder
+        is_local = isinstance(folder, LocalFolder) and part.name in self.checkpoint.components
+        return [replace(part, folder=folder.below(part.name), file=None)] if is_local else []
+
+
+def _commonest_dtype(parts: Sequence[Part]) -> torch.dtype | None:
+    """The dtype to compute in that converts the fewest bytes. Weights of eight bits or less count as bf16."""
+    totals = Counter(dict.fromkeys(_COMPUTED_IN.values(), 0))
+    for part in {part.file or (part.folder, tuple(part.weight_files)): part for part in parts}.values():
+        for entry in part.stored.values():
+            is_narrow = entry.dtype.startswith("F8") or (part.file is not None and entry.dtype in ("U8", "I8"))
+            if dtype := torch.bfloat16 if is_narrow else _COMPUTED_IN.get(entry.dtype):
+                totals[dtype] += entry.length
+    return totals.most_common(1)[0][0] if totals.total() else None
 
 
 def resolve(choices: Choices, for_plan: bool = False) -> Recipe:

@@ -4,6 +4,7 @@ import inspect
 from typing import Any
 
 from offload_disk.errors import ArgumentError
+from offload_disk.integrations.loading.single_files.sampling import configured
 from offload_disk.recipes.failures import check_name, explained
 
 
@@ -27,7 +28,7 @@ def converted(scheduler: Any, cls: Any) -> Any:
         elif "shift" in parameters:
             settings = {"shift": shift}
     with explained(f"Cannot make a {cls.__name__} from the settings of {type(scheduler).__name__}", ArgumentError):
-        new = cls.from_config(config, **settings)
+        new = configured(cls, config, **settings)
     was_flow = _follows_a_flow(scheduler)
     is_flow = "use_flow_sigmas" in settings or (False if "prediction_type" in parameters else _follows_a_flow(new))
     if None not in (was_flow, is_flow) and was_flow != is_flow:

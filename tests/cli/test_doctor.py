@@ -2,6 +2,7 @@ import json
 import shutil
 import sys
 from importlib import metadata
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from typer.testing import CliRunner
 
 from offload_disk.cli import app
+from offload_disk.integrations.tested import TESTED
 from offload_disk.io import Drive, HostBuffer, diagnosis
 from offload_disk.io.gds_probe import GdsSupport
 from offload_disk.io.profile import profile_path
@@ -40,7 +42,7 @@ def test_every_check_fits_on_one_screen():
 def test_a_file_a_folder_or_a_future_folder_is_examined_and_left_as_it_was(tmp_path):
     (tmp_path / "model [v2].bin").write_bytes(b"weights")
     for path in (tmp_path / "model [v2].bin", tmp_path, tmp_path / "not/yet"):
-        assert list(found := findings(path)) == CHECKS and found["direct I/O"].status == "ok"
+        assert list(found := findings(path))[: len(CHECKS)] == CHECKS and found["direct I/O"].status == "ok"
     assert len(list(tmp_path.iterdir())) == 1
 
 
@@ -81,6 +83,20 @@ def test_each_fault_of_a_poor_machine_comes_with_its_fix(tmp_path, monkeypatch):
     assert found["diffusers"].status == "ok"
 
 
+def test_a_release_newer_than_the_tested_one_is_named(tmp_path, monkeypatch):
+    versions = TESTED | {"diffusers": "99.0.0.dev0", "peft": "99.1", "torch": f"{TESTED['torch']}+cu130"}
+    monkeypatch.setattr(metadata, "version", versions.get)
+    found = findings(tmp_path)
+    assert found["torch"].status == "ok" and "transformers" not in found
+    for name in "diffusers", "peft":
+        assert found[name].status == "warning" and f"{name}=={TESTED[name]}" in found[name].fix
+
+
+def test_the_tested_releases_are_the_pinned_ones():
+    pinned = (Path(__file__).parents[2] / "constraints.txt").read_text().lower().replace("_", "-").split()
+    assert {f"{name}=={version}" for name, version in TESTED.items()} <= set(pinned)
+
+
 @pytest.mark.parametrize("healthy", [True, False])
 def test_with_a_gpu_pinning_and_the_mode_of_gds_are_told(tmp_path, monkeypatch, healthy):
     def host_buffer(nbytes, fallbacks, device=None):
@@ -89,8 +105,11 @@ def test_with_a_gpu_pinning_and_the_mode_of_gds_are_told(tmp_path, monkeypatch, 
         return HostBuffer(torch.empty(0), pinned=healthy, locked=healthy)
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6) if healthy else (7, 5))
     monkeypatch.setattr(diagnosis, "host_buffer", host_buffer)
     monkeypatch.setattr(diagnosis, "probe_gds", lambda: GdsSupport("library", direct=healthy))
     found = findings(tmp_path)
+    assert "bf16" not in found if healthy else "--dtype fp16" in found["bf16"].fix
     assert found["pinning"].status == ("ok" if healthy else "warning")
     assert ("true GPUDirect" if healthy else "compatibility mode") in found["GDS"].detail

@@ -8,11 +8,13 @@ import peft
 import pytest
 import transformers
 from diffusers.hooks import group_offloading
+from diffusers.loaders import single_file_utils
 from diffusers.models import model_loading_utils
 from transformers import core_model_loading
 
 import offload_disk
 from offload_disk import OffloadError
+from offload_disk.integrations.tested import TESTED
 from tests.support import models
 
 
@@ -48,3 +50,12 @@ def test_loading_names_the_release(monkeypatch, tmp_path, library, owner, name):
     monkeypatch.delattr(owner, name)
     with names(library), offload_disk.low_memory_loading():
         diffusers.FluxTransformer2DModel.from_pretrained(tmp_path)
+
+
+def test_a_newer_release_that_expects_something_else_is_named_with_the_tested_one(monkeypatch, tmp_path):
+    models.flux().save_pretrained(tmp_path)
+    monkeypatch.setattr(diffusers, "__version__", "99.0.0")
+    monkeypatch.setattr(single_file_utils, "load_single_file_checkpoint", lambda *args, **kwargs: {}.metadata)
+    with names(diffusers) as raised, offload_disk.low_memory_loading():
+        diffusers.FluxTransformer2DModel.from_single_file(tmp_path / "diffusion_pytorch_model.safetensors")
+    assert f"diffusers=={TESTED['diffusers']}" in str(raised.value)

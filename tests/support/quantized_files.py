@@ -57,6 +57,49 @@ def _awq(weight):
     return tensors | {"pre_quant_scale": columns}, description, values * columns
 
 
+def _offline(format, layout, make, **description):
+    """comfy-kitchen cannot calibrate these, so random parts stand for the values that its own code unpacks."""
+
+    def pack(weight):
+        from comfy_kitchen.tensor import get_layout_class
+
+        random = torch.Generator().manual_seed(int(weight.abs().sum() * 1000))
+        rows, columns = weight.shape
+        codes = torch.randint(-128, 128, (rows, columns // 2), dtype=torch.int8, generator=random)
+        parts = make(rows, columns, lambda *shape: torch.rand(shape, generator=random))
+        cls = get_layout_class(layout)
+        params = cls.Params(orig_dtype=torch.float32, orig_shape=(rows, columns), **parts, **description)
+        names = {"scale": "weight_scale", "zeros": "weight_zero"}
+        tensors = {"weight": codes} | {names.get(name, name): part for name, part in parts.items()}
+        return tensors, {"format": format, **description}, cls.dequantize(codes, params)
+
+    return pack
+
+
+def _awq_parts(rows, columns, random):
+    return {"scale": random(columns // 16, rows) / 32, "zeros": random(columns // 16, rows) / 64}
+
+
+def _svdquant_parts(rows, columns, random):
+    low_rank = {"proj_down": random(columns, 4) - 0.5, "proj_up": (random(rows, 4) - 0.5) / 8}
+    return {"scale": random(columns // 64, rows) / 32, "smooth_factor": random(columns) + 1, **low_rank}
+
+
+def _tiled_svdquant(weight):
+    tensors, description, values = _svdquant(weight)
+    if (tiles := len(weight) / 128).is_integer():
+        codes = tensors["weight"].view(int(tiles), 32, 4, -1, 32).permute(0, 3, 1, 2, 4).flatten(3)
+        scale = tensors["weight_scale"].unflatten(1, (-1, 128)).transpose(0, 1)
+        tensors |= {"weight": codes, "weight_scale": scale, "proj_up": tensors["proj_up"].unflatten(0, (-1, 128)).mT}
+    return tensors, description, values
+
+
+def _grouped(format, **options):
+    return _kitchen("AsymW4A8Int8Layout", {"format": format, **_GROUPS}, **_GROUPS, **options)
+
+
+_svdquant = _offline("svdquant_w4a4", "TensorCoreSVDQuantW4A4Layout", _svdquant_parts)
+_GROUPS = {"convrot_groupsize": 16}
 _INT8 = {"format": "int8_tensorwise"}
 _ROTATION = {"convrot": True, "convrot_groupsize": 16}
 PACKERS = {
@@ -72,6 +115,15 @@ PACKERS = {
     "nvfp4-awq": _awq,
     "mxfp8": _kitchen("TensorCoreMXFP8Layout", {"format": "mxfp8"}),
 }
+LOW_BIT_PACKERS = {
+    "awq_w4a16": _offline("awq_w4a16", "TensorCoreAWQW4A16Layout", _awq_parts, group_size=16),
+    "svdquant": _svdquant,
+    "svdquant-tiled": _tiled_svdquant,
+    "convrot_w4a4": _kitchen("TensorCoreConvRotW4A4Layout", {"format": "convrot_w4a4", **_GROUPS}, **_GROUPS),
+    "w4a8": _grouped("asym_w4a8_int8"),
+    "w4a8-asymmetric": _grouped("asym_w4a8_int8", symmetric=False, codebook=False),
+    "w6a8": _grouped("w6a8_int8", bits=6),
+}
 
 
 def quantize(weights, format, in_header=False):
@@ -82,8 +134,8 @@ def quantize(weights, format, in_header=False):
         if format.startswith("fp8"):
             parts, _, values[name] = PACKERS[format](weight)
             tensors[name] = parts["weight"]
-        elif name != layer and weight.dim() == 2 and weight.shape[1] % 16 == 0:
-            parts, description, values[name] = PACKERS[format](weight)
+        elif name != layer and weight.dim() == 2 and weight.shape[1] % (16 if format in PACKERS else 64) == 0:
+            parts, description, values[name] = (PACKERS | LOW_BIT_PACKERS)[format](weight)
             tensors |= {f"{layer}.{suffix}": part for suffix, part in parts.items()}
             if description and in_header:
                 described[layer] = description

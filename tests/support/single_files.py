@@ -32,9 +32,11 @@ def save_gguf(model, path):
     return write_gguf(model.state_dict(), path, "flux")
 
 
-def write_gguf(weights, path, architecture, kind=gguf.GGMLQuantizationType.Q8_0):
+def write_gguf(weights, path, architecture, kind=gguf.GGMLQuantizationType.Q8_0, true_shapes=None):
     """The matrices that can be are quantized."""
     writer = gguf.GGUFWriter(path, architecture)
+    for name, shape in (true_shapes or {}).items():
+        writer.add_array(f"comfy.gguf.orig_shape.{name}", list(shape))
     for name, weight in weights.items():
         if weight.dim() == 2 and weight.shape[1] % 32 == 0:
             writer.add_tensor(name, gguf.quants.quantize(weight.numpy(), kind), raw_dtype=kind)

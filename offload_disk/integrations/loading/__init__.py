@@ -4,6 +4,7 @@ from offload_disk.integrations.loading.components import (
     EmptyComponent,
     empty_component,
     load_component,
+    scheduler_for_file,
     single_file_shapes,
 )
 from offload_disk.integrations.loading.loaders import casts_left_out, low_memory_loading
@@ -14,5 +15,6 @@ __all__ = [
     "empty_component",
     "load_component",
     "low_memory_loading",
+    "scheduler_for_file",
     "single_file_shapes",
 ]

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offload_disk.integrations.internals import internals_of
+from offload_disk.integrations.internals import internals_of, on_untested_releases
 from offload_disk.integrations.loading.loaders import reading, with_low_memory
 from offload_disk.integrations.loading.single_files.diffusers_names import match_diffusers
 from offload_disk.integrations.loading.single_files.filling import fill
+from offload_disk.integrations.loading.single_files.sampling import scheduler_for
 from offload_disk.integrations.loading.single_files.seam import filling_encoders, read_file
 from offload_disk.integrations.loading.single_files.tracing import SingleFile
 from offload_disk.integrations.loading.single_files.transformers_names import match_transformers
@@ -50,9 +51,16 @@ def single_file_shapes(file: Path) -> dict[str, Tensor]:
         return {name: torch.empty(tensor.shape, device="meta") for name, tensor in read_file(file).tensors.items()}
 
 
+def scheduler_for_file(file: Path, scheduler: Any) -> Any:
+    """`scheduler`, changed as far as a denoiser's file says otherwise."""
+    with reading():
+        return scheduler_for(read_file(file), scheduler)
+
+
 def _build(cls: Any, file: SingleFile, config_folder: Path, dtype: torch.dtype) -> nn.Module:
     build = _diffusers_model if hasattr(cls, "load_config") else _transformers_model
-    return build(cls, file, str(config_folder), dtype)
+    with on_untested_releases():
+        return build(cls, file, str(config_folder), dtype)
 
 
 def _diffusers_model(cls: Any, file: SingleFile, config_folder: str, dtype: torch.dtype) -> nn.Module:

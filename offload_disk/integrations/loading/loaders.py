@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from offload_disk.errors import Fallbacks
-from offload_disk.integrations.internals import internals_of, replaced
+from offload_disk.integrations.internals import internals_of, on_untested_releases, replaced
 from offload_disk.integrations.loading import copies
 from offload_disk.integrations.loading.placement import loading_on_the_host
 from offload_disk.integrations.loading.readers import mapped_reading
@@ -121,6 +121,7 @@ def _load(loader: Callable[[], Any], label: str, may_map: bool) -> Any:
     with (
         open_engine(path=folder or default_folder(), fallbacks=fallbacks) as engine,
         closing(Store(folder, label, engine, fallbacks)) as store,
+        on_untested_releases(),
         mapped_reading(),
         loading_on_the_host(),
         copies.copies_on_disk(store) as made,

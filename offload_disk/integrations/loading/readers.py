@@ -1,5 +1,6 @@
 """Make the libraries map their checkpoints instead of reading them, and do so on the calling thread."""
 
+import math
 import os
 import sys
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from safetensors import safe_open
 from offload_disk.errors import OffloadError
 from offload_disk.integrations.internals import internals_of, replaced
 from offload_disk.integrations.loading import mapped_safetensors
+from offload_disk.integrations.loading.gguf_header import read_gguf_header
 from offload_disk.integrations.loading.state_dicts import StateDict
 from offload_disk.integrations.loading.storages import tensor_on
 from offload_disk.io.platform.mappings import has_page_tables
@@ -92,14 +94,18 @@ def _map_gguf(path: str | os.PathLike[str]) -> StateDict:
         from diffusers.quantizers.gguf.utils import SUPPORTED_GGUF_QUANT_TYPES, GGUFParameter
 
     unquantized = {gguf.GGMLQuantizationType.F32: torch.float32, gguf.GGMLQuantizationType.F16: torch.float16}
-    entries = gguf.GGUFReader(path).tensors
+    header = read_gguf_header(Path(path))
     file = _map_file(os.fspath(path), False, os.path.getsize(path))
-    weights = StateDict({})
-    for entry in entries:
-        kind = entry.tensor_type
+    weights = StateDict({}, header.metadata)
+    for name, (number, shape, offset) in header.tensors.items():
+        kind = gguf.GGMLQuantizationType(number)
         if kind not in unquantized and kind not in SUPPORTED_GGUF_QUANT_TYPES:
-            raise OffloadError(f"{path} stores {entry.name} as {kind.name}, which diffusers cannot run.")
-        storage = file[entry.data_offset : entry.data_offset + entry.data.nbytes]
-        weight = tensor_on(storage, unquantized.get(kind, torch.uint8), entry.data.shape)
-        weights[entry.name] = weight if kind in unquantized else GGUFParameter(weight, quant_type=kind)
+            raise OffloadError(f"{path} stores {name} as {kind.name}, which diffusers cannot run.")
+        dtype = unquantized.get(kind, torch.uint8)
+        shape = shape if kind in unquantized else gguf.quant_shape_to_byte_shape(shape, kind)
+        end = offset + math.prod(shape) * dtype.itemsize
+        if max(end, *shape, 0) > file.nbytes():
+            raise OffloadError(f"Cannot read {path}: {name} lies outside the file. Download or save it again.")
+        weight = tensor_on(file[offset:end], dtype, shape)
+        weights[name] = weight if kind in unquantized else GGUFParameter(weight, quant_type=kind)
     return weights

@@ -1,7 +1,8 @@
 """The ways in which a file packs a weight.
 
 A packed weight is a few named *parts*: its `codes`, and as the format needs them a `scale` (for the whole weight, for
-each row or for each block of a row), a `global_scale` on top of that, and a `column_scale`.
+each row or for each block of a row), a `global_scale` on top of that, and a `column_scale`. The formats
+in `low_bit.py` have further ones.
 """
 
 from collections.abc import Mapping
@@ -15,7 +16,7 @@ from offload_disk.integrations.internals import internals_of
 
 Parts = Mapping[str, Tensor]
 
-_TILE_ROWS = 128
+TILE_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,18 @@ class Format:
         """A new tensor with the values, padding included."""
         return parts["codes"].to(dtype)
 
-    def row_parts(self, parts: Parts) -> list[str] | None:
-        """The parts that have one row for each row of the weight. None if a row cannot be unpacked by itself."""
-        return ["codes", "scale"] if "scale" in parts and parts["scale"].numel() > 1 else ["codes"]
+    def row_axes(self, parts: Parts) -> dict[str, int] | None:
+        """The parts that have an entry for each row of the weight, each with the axis along which they lie.
 
-    def take_rows(self, parts: Parts, rows: list[int]) -> Parts:
-        """The parts of a matrix made of these rows: views if the rows are one run."""
-        return _with_own_scales(parts, {name: _rows_of(parts[name], rows) for name in self.row_parts(parts) or ()})
+        None if a row cannot be unpacked by itself.
+        """
+        return {"codes": 0, "scale": 0} if "scale" in parts and parts["scale"].numel() > 1 else {"codes": 0}
+
+    def take_rows(self, parts: Parts, rows: list[int]) -> Parts | None:
+        """The parts of a matrix made of these rows: views where they can be. None if it cannot stay packed."""
+        if (axes := self.row_axes(parts)) is None:
+            return None
+        return with_own_scales(parts, {name: _rows_of(parts[name], rows, axis) for name, axis in axes.items()})
 
 
 @dataclass(frozen=True)
@@ -83,20 +89,20 @@ class Tiled(Format):
 
     @classmethod
     def scale_shape(cls, rows: int, columns: int) -> tuple[int, int]:
-        return round_up(rows, _TILE_ROWS), round_up(columns // cls.padded_to, 4)
+        return round_up(rows, TILE_ROWS), round_up(columns // cls.padded_to, 4)
 
-    def row_parts(self, parts: Parts) -> None:
+    def row_axes(self, parts: Parts) -> None:
         return None
 
     def take_rows(self, parts: Parts, rows: list[int]) -> Parts:
         from comfy_kitchen import from_blocked, to_blocked
 
         tiles = parts["scale"]
-        if _is_run(rows) and rows[0] % _TILE_ROWS == 0:
-            scale = tiles[rows[0] : round_up(rows[-1] + 1, _TILE_ROWS)]
+        if is_run(rows) and rows[0] % TILE_ROWS == 0:
+            scale = tiles[rows[0] : round_up(rows[-1] + 1, TILE_ROWS)]
         else:
             scale = to_blocked(_rows_of(from_blocked(tiles, *tiles.shape), rows), flatten=False)
-        return _with_own_scales(parts, {"codes": _rows_of(parts["codes"], rows), "scale": scale})
+        return with_own_scales(parts, {"codes": _rows_of(parts["codes"], rows), "scale": scale})
 
 
 @dataclass(frozen=True)
@@ -146,20 +152,33 @@ class Gguf(Format):
         return values.reshape(self.shape(codes)).to(dtype)
 
 
+@dataclass(frozen=True)
+class FoldedGguf(Gguf):
+    """A weight whose own rows are no whole number of blocks, so that it was reshaped before it was quantized."""
+
+    unfolded: tuple[int, ...]
+
+    def shape(self, codes: Tensor) -> tuple[int, ...]:
+        return self.unfolded
+
+    def row_axes(self, parts: Parts) -> None:
+        return None
+
+
 def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
-def _with_own_scales(parts: Parts, taken: Parts) -> Parts:
+def with_own_scales(parts: Parts, taken: Parts) -> Parts:
     """The other parts are computed anew, since weights that share a tensor count as tied. A mere copy may be shared."""
     return {name: taken[name] if name in taken else part * 1 for name, part in parts.items()}
 
 
-def _is_run(rows: list[int]) -> bool:
+def is_run(rows: list[int]) -> bool:
     return rows == list(range(rows[0], rows[0] + len(rows)))
 
 
-def _rows_of(part: Tensor, rows: list[int]) -> Tensor:
-    return (
-        part[rows[0] : rows[-1] + 1] if _is_run(rows) else part.index_select(0, torch.tensor(rows, device=part.device))
-    )
+def _rows_of(part: Tensor, rows: list[int], axis: int = 0) -> Tensor:
+    if axis == 0 and is_run(rows):
+        return part[rows[0] : rows[-1] + 1]
+    return part.index_select(axis, torch.tensor(rows, device=part.device))

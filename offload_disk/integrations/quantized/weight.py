@@ -27,7 +27,10 @@ from offload_disk.runtime.torch_private import (
 )
 
 aten = torch.ops.aten
-_PART_NAMES = ("codes", "scale", "global_scale", "column_scale")
+_PART_NAMES = (
+    *("codes", "scale", "global_scale", "column_scale"),
+    *("row_scale", "zeros", "codebook", "down", "up", "smoothing", "bias"),
+)
 
 
 @dataclass(frozen=True)
@@ -79,9 +82,9 @@ class QuantizedWeight(Tensor):
     def _look_up(self, indices: Tensor) -> Tensor:
         """Unpacks only the rows that are asked for, and lets the runtime read only those."""
         parts = self.parts
-        if (by_row := self.format.row_parts(parts)) is None:
+        if (by_row := self.format.row_axes(parts)) is None or any(by_row.values()):
             return functional.embedding(indices, self.dequantize())
-        rows = {name: functional.embedding(indices.reshape(-1), parts[name]) for name in by_row}
+        rows = {name: _look_up_rows(indices.reshape(-1), parts[name]) for name in by_row}
         return self._unpack(parts | rows, self.dtype).reshape(*indices.shape, self.shape[1])
 
     def _with(self, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> "QuantizedWeight":
@@ -159,6 +162,10 @@ class QuantizedWeight(Tensor):
         for weight in written.values():
             weight._write(values[id(weight)])
         return tree_map_only(Tensor, lambda tensor: written.get(id(tensor), tensor), result)
+
+
+def _look_up_rows(indices: Tensor, part: Tensor) -> Tensor:
+    return functional.embedding(indices, part) if part.dim() == 2 else part[indices]
 
 
 def _stays_packed(weight: QuantizedWeight, options: dict[str, Any]) -> bool:

@@ -239,3 +239,42 @@ def test_sdxls_second_encoder_is_found_under_open_clips_names(tmp_path, load):
     file = save({renamed(name, _OPEN_CLIP): weight for name, weight in weights.items()}, tmp_path / "xl.safetensors")
     loaded = load(saved, file).state_dict()
     assert all(torch.equal(loaded[name], weight) for name, weight in own.items())
+
+
+@pytest.mark.parametrize("name", ["Qwen3VLForConditionalGeneration", "Qwen3Model"])
+@pytest.mark.parametrize("left_out", [r"layers\.1\.|(^|model\.)norm\.|lm_head", r"layers\.1\."])
+def test_an_encoder_that_is_cut_gives_the_states_that_it_has_and_refuses_the_others(
+    name, left_out, tmp_path, load, offloaded
+):
+    whole = encoder(name)
+    weights = {key: weight for key, weight in whole.state_dict().items() if not re.search(left_out, key)}
+    model = load(whole, save(weights, tmp_path / "cut.safetensors"))
+    offload = offloaded(model)
+    for _ in range(2):
+        with torch.no_grad():
+            got, expected = (m(input_ids=TOKENS, output_hidden_states=True).hidden_states for m in (model, whole))
+        assert len(got) == len(expected) and torch.equal(got[1], expected[1]) and torch.equal(got[-2], expected[-2])
+    assert offload.stats().bytes_read > 0
+    for read_a_later_layer in (lambda: got[2], lambda: got[-1], lambda: model(input_ids=TOKENS)):
+        with pytest.raises(OffloadError, match="only the first 1 of 2 layers"):
+            read_a_later_layer()
+
+
+_WANS_NAMES = {
+    r"^shared": "token_embedding",
+    r"^encoder\.final_layer_norm": "norm",
+    r"^encoder\.block": "blocks",
+    r"layer\.0\.SelfAttention\.relative_attention_bias": "pos_embedding.embedding",
+    r"layer\.0\.SelfAttention": "attn",
+    r"layer\.(\d)\.layer_norm": lambda found: f"norm{int(found[1]) + 1}",
+    r"layer\.1\.DenseReluDense": "ffn",
+    "wi_0": "gate.0",
+    "wi_1": "fc1",
+    "wo": "fc2",
+}
+
+
+def test_wans_encoder_loads_under_its_makers_names(tmp_path, load):
+    saved, file = encoder("UMT5EncoderModel"), tmp_path / "umt5.pth"
+    torch.save({renamed(name, _WANS_NAMES): weight.detach() for name, weight in saved.named_parameters()}, file)
+    assert torch.equal(encode(load(saved, file)), encode(saved))

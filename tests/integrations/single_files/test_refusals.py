@@ -42,7 +42,10 @@ FAULTS = {
     ),
     "lost global scale": ("nvfp4", {f"{QKV}.weight_scale_2": None}, "weight_scale_2"),
     "block scales": ("weight_scale", {f"{QKV}.weight_scale": torch.ones(3, 2)}, r"\[3, 2\] .* no known layout"),
-    "unknown format": ("int8", {f"{QKV}.comfy_quant": as_bytes({"format": "svdquant_w4a4"})}, "is svdquant_w4a4"),
+    "unknown format": ("int8", {f"{QKV}.comfy_quant": as_bytes({"format": "ternary"})}, "is ternary"),
+    "endless description": ("int8", {f"{QKV}.comfy_quant": torch.zeros(70_000, dtype=torch.uint8)}, "limit of 65,536"),
+    "unknown marker": ("fp8", {"x0_pred": torch.empty(0)}, "Nothing uses its x0_pred"),
+    "marker of a variant": ("fp8", {f"{PREFIX}__index_timestep_zero__": torch.empty(0)}, "Nothing uses its .*zero__"),
     "wrong format": ("int8", {f"{QKV}.comfy_quant": as_bytes({"format": "mxfp8"})}, "which mxfp8 is not"),
     "broken description": ("int8", {f"{QKV}.comfy_quant": as_bytes({"format": 1})[:-1]}, "no JSON object"),
     "int8 that may be rotated": ("int8-rotated", {f"{QKV}.comfy_quant": None}, "Nothing says how"),
@@ -89,6 +92,9 @@ def test_what_is_known_to_be_harmless_passes(tmp_path, load):
     harmless = {
         "first_stage_model.decoder.conv_in.weight": ONE,  # another component
         "model_ema.decay": ONE,
+        "sqrt_one_minus_alphas_cumprod": ONE,
+        f"{PREFIX}model_sampling.sigmas": ONE,
+        f"{PREFIX}joint_blocks.0.x_block.attn.comfy_attention.config": as_bytes({"attention": "sdpa"}),
         f"{PREFIX}rope.inv_freq": ONE,
         f"{PREFIX}x_embedder.proj.scale_weight": ONE,  # a scale that changes nothing
     }

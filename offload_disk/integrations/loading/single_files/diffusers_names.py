@@ -1,5 +1,6 @@
 """Match a file with a model of diffusers, through diffusers' own key conversion."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -7,11 +8,13 @@ from torch import Tensor
 
 from offload_disk.errors import OffloadError
 from offload_disk.integrations.internals import internals_of
-from offload_disk.integrations.loading.single_files.matching import Match, match
+from offload_disk.integrations.loading.single_files.matching import Match, common_prefix, match, other_spellings
 from offload_disk.integrations.loading.single_files.recognition import DENOISER_PREFIX
 from offload_disk.integrations.loading.single_files.tracing import SingleFile, sources_of
 
 Converter = Callable[..., dict[str, Tensor]]
+
+_MOST_RESPELLINGS = 32
 
 
 def match_diffusers(model: Any, file: SingleFile, options: dict[str, Any]) -> Match:
@@ -23,7 +26,7 @@ def match_diffusers(model: Any, file: SingleFile, options: dict[str, Any]) -> Ma
             if not matches[-1].faults:
                 break
             try:
-                matches.append(_converted(model, file, dict(tensors), convert, options))
+                matches.append(_converted(model, file, tensors, convert, options))
             except (LookupError, ValueError, RuntimeError) as error:
                 failures.append(error)
         if not matches[-1].faults:
@@ -37,11 +40,16 @@ def match_diffusers(model: Any, file: SingleFile, options: dict[str, Any]) -> Ma
 
 
 def _namings(file: SingleFile) -> Iterator[dict[str, Tensor]]:
-    """Files come with and without the denoiser's prefix, and many converters know only one of the two."""
+    """Files come with the denoiser's prefix, with another and with none. Many converters know only one of these."""
     tensors = file.traced()
     yield tensors
-    inside = {name.removeprefix(DENOISER_PREFIX): t for name, t in tensors.items() if name.startswith(DENOISER_PREFIX)}
-    yield inside or {DENOISER_PREFIX + name: tensor for name, tensor in tensors.items()}
+    has_usual = any(name.startswith(DENOISER_PREFIX) for name in tensors)
+    prefix = DENOISER_PREFIX if has_usual else common_prefix(name for name in tensors if "." in name)
+    inside = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+    if prefix:
+        yield inside
+    if not has_usual:
+        yield {DENOISER_PREFIX + name: tensor for name, tensor in inside.items()}
 
 
 def _converters(cls: type) -> list[Converter]:
@@ -63,7 +71,31 @@ def _converted(
         from diffusers.loaders.single_file_model import _get_mapping_function_kwargs
 
     given = {source.name for source in sources_of(tensors)}
-    keywords = _get_mapping_function_kwargs(convert, **options) | {"checkpoint": tensors, "config": model.config}
-    converted = convert(**keywords)
+    keywords = _get_mapping_function_kwargs(convert, **options) | {"config": model.config}
+    for _ in range(_MOST_RESPELLINGS):
+        try:
+            converted = convert(checkpoint=(left := dict(tensors)), **keywords)
+            break
+        except KeyError as error:
+            if (respelled := _respelled(tensors, str(error.args[0]))) is None:
+                raise
+            tensors = respelled
+    else:
+        raise ValueError("too many of its names are spelled otherwise")
     # What a converter takes out of its input and does not pass on, it knows to be of no use.
-    return match(model, file, converted, dropped=given - {source.name for source in sources_of([tensors, converted])})
+    return match(model, file, converted, dropped=given - {source.name for source in sources_of([left, converted])})
+
+
+def _respelled(tensors: dict[str, Tensor], wanted: str) -> dict[str, Tensor] | None:
+    """With the spelling of `wanted` for that tensor of every block. None if the file has it under no other."""
+
+    def in_any_block(name: str) -> str:
+        return re.sub(r"\d+", "0", name)
+
+    renamed = {
+        name: other
+        for name in tensors
+        for other in other_spellings(name)
+        if other not in tensors and f".{in_any_block(other)}".endswith(f".{in_any_block(wanted)}")
+    }
+    return {renamed.get(name, name): tensor for name, tensor in tensors.items()} if renamed else None

@@ -26,6 +26,8 @@ def fill(model: nn.Module, found: Match, dtype: torch.dtype | None, in_fp32: Col
 
 def _weight(value: Tensor, empty: Tensor, dtype: torch.dtype) -> Tensor:
     is_parameter = isinstance(empty, nn.Parameter)
+    if value.dim() != empty.dim():  # as ggml has stored it
+        value = (value.dequantize() if isinstance(value, QuantizedWeight) else value).reshape(empty.shape)
     if isinstance(value, QuantizedWeight):
         value = QuantizedWeight(value.format, value.parts, empty.shape, dtype)  # less any padding
         if is_parameter and value.dim() > 1 and dtype.itemsize > 1:

@@ -16,15 +16,21 @@ from offload_disk.integrations.loading.single_files.diffusers_names import match
 from offload_disk.integrations.loading.single_files.filling import fill
 from offload_disk.integrations.loading.single_files.matching import listed
 from offload_disk.integrations.loading.single_files.recognition import recognize
+from offload_disk.integrations.loading.single_files.sampling import scheduler_for
 from offload_disk.integrations.loading.single_files.tracing import SAFETENSORS_SUFFIXES, SingleFile, sources_of
 from offload_disk.integrations.loading.single_files.transformers_names import match_converted
 from offload_disk.integrations.loading.state_dicts import StateDict
-from offload_disk.integrations.quantized import formats
+from offload_disk.integrations.quantized import formats, low_bit
 from offload_disk.integrations.quantized.weight import QuantizedWeight
 from offload_disk.store import read_header
 
+_CHOICES_OF_SAMPLING = ("scheduler", "scheduler_type", "prediction_type", "unet", "transformer")
 _READING = ("force_download", "proxies", "token", "cache_dir", "local_files_only", "revision", "disable_mmap")
-_READ_BY_QUANTIZER = {"gguf": (formats.Gguf,), "bfl": (formats.Scaled, formats.Nvfp4)}
+_READ_BY_QUANTIZER = {
+    "gguf": (formats.Gguf,),
+    "bfl": (formats.Scaled, formats.Nvfp4),
+    "comfy": (formats.Scaled, formats.RotatedInt8, formats.TiledNvfp4, formats.Mxfp8, *low_bit.LowBit.__subclasses__()),
+}
 
 
 class _Configured(Exception):
@@ -91,8 +97,13 @@ def _config_for(loader: Callable[..., Any], cls: type, file: SingleFile, options
 
 def load_pipeline(loader: Callable[..., Any], cls: type, *args: Any, **options: Any) -> Any:
     """`loader` is diffusers' `from_single_file` for pipelines, which calls the one for models."""
-    with _reading_traced(), filling_encoders():
-        return loader(cls, *args, **options)
+    with _reading_traced() as files, filling_encoders():
+        pipe = loader(cls, *args, **options)
+    if not files:
+        raise changed("diffusers", "from_single_file no longer reads with load_state_dict")
+    if options.keys().isdisjoint(_CHOICES_OF_SAMPLING) and getattr(pipe, "scheduler", None) is not None:
+        pipe.register_modules(scheduler=scheduler_for(files[0], pipe.scheduler))
+    return pipe
 
 
 @contextmanager
@@ -131,19 +142,24 @@ def read_file(path: str | os.PathLike[str], disable_mmap: bool = False) -> Singl
     return file
 
 
-def _reading_traced() -> Any:
+@contextmanager
+def _reading_traced() -> Iterator[list[SingleFile]]:
+    """Yields the files that diffusers has read so far."""
     with internals_of("diffusers"):
         from diffusers.loaders import single_file_utils
 
+    files = []
+
     def read_traced(path: str, disable_mmap: bool = False) -> StateDict:
-        file = read_file(path, disable_mmap)
+        files.append(file := read_file(path, disable_mmap))
         return StateDict(file.traced(), file.stored.metadata)
 
-    return replaced(single_file_utils, "load_state_dict", read_traced)
+    with replaced(single_file_utils, "load_state_dict", read_traced):
+        yield files
 
 
 def _check_scales_are_read(file: SingleFile, method: str) -> None:
-    read = (formats.Format, *_READ_BY_QUANTIZER.get(method, ()))
+    read = (formats.Format, low_bit.ShiftedBias, *_READ_BY_QUANTIZER.get(method, ()))
     packed = {name: tensor for name, tensor in file.tensors.items() if isinstance(tensor, QuantizedWeight)}
     if unread := [name for name, weight in packed.items() if type(weight.format) not in read]:
         raise OffloadError(

@@ -112,7 +112,8 @@ def value_of(tensor: Tensor) -> Tensor:
         rows = _rows_in(tensor)
         if rows is not None and len(rows) % packed.format.padded_to == 0:
             parts = packed.format.take_rows(packed.parts, rows.flatten().tolist())
-            return QuantizedWeight(packed.format, parts, tensor.shape, packed.dtype)
+            if parts is not None:
+                return QuantizedWeight(packed.format, parts, tensor.shape, packed.dtype)
     return _replay(tensor)
 
 

@@ -1,15 +1,16 @@
 """Match a file with a model of transformers, which has no loader for single files."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from offload_disk.errors import OffloadError
 from offload_disk.integrations.internals import internals_of
+from offload_disk.integrations.loading.single_files.absent import remove_absent_parts, text_model
 from offload_disk.integrations.loading.single_files.matching import Match, match
-from offload_disk.integrations.loading.single_files.tracing import SingleFile
+from offload_disk.integrations.loading.single_files.tracing import SingleFile, sources_of
 
 _LONGEST_PREFIX = 3  # as in "text_encoders.t5xxl.transformer."
 _GGUF_ARCHITECTURES = {
@@ -20,36 +21,28 @@ _GGUF_ARCHITECTURES = {
     "gemma3": "gemma3",
 }
 """llama.cpp changes the values of some architectures. Each known one, and transformers' processor that undoes that."""
-
-
-class Absent(nn.Module):
-    """In the place of a part that the file lacks and that a text prompt does not need, such as a vision tower."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__()
-        self.message = message
-
-    @property
-    def dtype(self) -> torch.dtype:  # models ask for it just before the call
-        raise OffloadError(self.message)
-
-    def forward(self, *args: Any, **kwargs: Any) -> None:
-        raise OffloadError(self.message)
-
-
-class NoLogits(nn.Module):
-    """In the place of a language model's head, which runs in every call though pipelines read only hidden states."""
-
-    def forward(self, hidden_states: Tensor) -> Tensor:
-        return hidden_states[..., :0]
+_WANS_T5 = {
+    r"^token_embedding": "shared",
+    r"^norm\.": "encoder.final_layer_norm.",
+    r"^blocks": "encoder.block",
+    r"\.attn\.": ".layer.0.SelfAttention.",
+    r"\.pos_embedding\.embedding": ".layer.0.SelfAttention.relative_attention_bias",
+    r"\.norm1": ".layer.0.layer_norm",
+    r"\.norm2": ".layer.1.layer_norm",
+    r"\.ffn\.gate\.0": ".layer.1.DenseReluDense.wi_0",
+    r"\.ffn\.fc1": ".layer.1.DenseReluDense.wi_1",
+    r"\.ffn\.fc2": ".layer.1.DenseReluDense.wo",
+}
+_MAKERS_NAMES = {"blocks.0.pos_embedding.embedding.weight": _WANS_T5}
+"""Encoders that a model's makers wrote anew: a name that tells their files, and how their names become ours."""
 
 
 def match_transformers(model: Any, file: SingleFile) -> Match:
     """Also takes the parts out of `model` that the file may lack and does."""
-    tensors = file.traced()
+    tensors = _from_makers_names(file.traced())
     converted = _renamed(model, _from_llama_cpp(model, file, tensors) if file.is_gguf else tensors)
-    _remove_absent_parts(model, file, converted)
-    return match(model, file, converted)
+    of_no_use = remove_absent_parts(model, file, converted)
+    return match(model, file, converted, dropped=[source.name for source in sources_of(of_no_use)])
 
 
 def match_converted(model: Any, file: SingleFile, converted: Mapping[str, Tensor]) -> Match:
@@ -59,6 +52,13 @@ def match_converted(model: Any, file: SingleFile, converted: Mapping[str, Tensor
 
     model.tie_weights()
     return match(model, file, converted, dropped=SD_2_TEXT_ENCODER_KEYS_TO_IGNORE)
+
+
+def _from_makers_names(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    for sign, renamings in _MAKERS_NAMES.items():
+        for pattern, replacement in renamings.items() if sign in tensors else ():
+            tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
+    return tensors
 
 
 def _renamed(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -96,12 +96,11 @@ def _from_llama_cpp(model: Any, file: SingleFile, tensors: Mapping[str, Tensor])
     import gguf
 
     with internals_of("transformers"):
-        from transformers.integrations.gguf.reader import read_gguf_metadata
         from transformers.modeling_gguf_pytorch_utils import TENSOR_PROCESSORS, TensorProcessor
 
     if "token_embd.weight" not in tensors:  # some converters keep the original names, and the values
         return tensors
-    architecture = read_gguf_metadata(str(file.path))[0].get("general.architecture")
+    architecture = str(file.stored.metadata.get("general.architecture"))
     if architecture not in _GGUF_ARCHITECTURES:
         known = ", ".join(sorted(_GGUF_ARCHITECTURES))
         raise OffloadError(
@@ -110,9 +109,9 @@ def _from_llama_cpp(model: Any, file: SingleFile, tensors: Mapping[str, Tensor])
     config = model.config.get_text_config()
     (kind,) = (kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     their_names = gguf.get_tensor_name_map(kind, config.num_hidden_layers)
-    (path,) = (path for path, part in model.named_modules() if part is _text_model(model))
+    (path,) = (path for path, part in model.named_modules() if part is text_model(model))
     ours = {"output.weight": "lm_head.weight"}
-    for name in _text_model(model).state_dict():
+    for name in text_model(model).state_dict():
         spellings = (their_names.get_name(prefix + name, (".weight", ".bias")) for prefix in ("model.", ""))
         if theirs := next(filter(None, spellings), None):
             ours.setdefault(theirs, f"{path}.{name}".lstrip("."))
@@ -126,23 +125,3 @@ def _from_llama_cpp(model: Any, file: SingleFile, tensors: Mapping[str, Tensor])
         raise OffloadError(
             f"{file} does not fit the attention heads of this {type(model).__name__}: {error}"
         ) from error
-
-
-def _text_model(model: Any) -> Any:
-    return getattr(model.base_model, "language_model", model.base_model)
-
-
-def _remove_absent_parts(model: Any, file: SingleFile, converted: Mapping[str, Tensor]) -> None:
-    weights = model.state_dict(keep_vars=True)
-    filled = {id(weights[name]) for name in converted if name in weights}
-
-    def is_absent(part: Any) -> bool:
-        own = list(part.parameters()) if isinstance(part, nn.Module) else []
-        return bool(own) and filled.isdisjoint(map(id, own))
-
-    if is_absent(getattr(model, "lm_head", None)):
-        model.lm_head = NoLogits()
-    base, text = model.base_model, _text_model(model)
-    for name, part in list(base.named_children()) if text is not base else ():
-        if part is not text and is_absent(part):
-            setattr(base, name, Absent(f"{file} has no weights for {name}, so it reads text only and no image."))
