@@ -34,7 +34,7 @@ class GenerationFlags:
     negative_prompt: Annotated[_Several, _input("What to steer away from. Repeatable.", "TEXT")] = None
     image: Annotated[_Files, _input("An image to start from, edit or follow. Repeatable.", "FILE")] = None
     video: Annotated[_Files, _input("A video to start from or follow. Repeatable.", "FILE")] = None
-    mask: Annotated[_Files, _input("White where to paint anew. Repeatable.", "FILE")] = None
+    mask: Annotated[_Files, _input("White or erased where to paint anew. Repeatable.", "FILE")] = None
     guidance: Annotated[str | None, _input("The guidance scale, or several: 3,5.", "SCALES")] = None
     steps: Annotated[int | None, _input("Denoising steps.", "N", min=1)] = None
     size: Annotated[str | None, _input("In pixels, such as 832x480.", "WIDTHxHEIGHT")] = None

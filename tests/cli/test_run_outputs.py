@@ -56,11 +56,11 @@ def test_writers_that_choose_at_the_same_time_get_different_names():
     def save(number):
         with free_files(Path("output.png"), 1) as (file,):
             have_chosen.wait()
-            file.write_text(str(number))
+            write(Clip([picture(number)]), file, str(number))
 
     with ThreadPoolExecutor(writers) as pool:
         list(pool.map(save, range(writers)))
-    assert sorted(int(Path(name).read_text()) for name in names_in(".")) == list(range(writers))
+    assert sorted(int(Image.open(name).info["parameters"]) for name in names_in(".")) == list(range(writers))
 
 
 def interrupt_after(jobs, line, monkeypatch):
