@@ -1,5 +1,6 @@
 """peft's adapter layers."""
 
+import re
 import sys
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -11,7 +12,7 @@ from offload_disk.integrations.internals import internals_of
 
 def unwrapped_name(name: str) -> str:
     """What a base weight was called before an adapter layer was put around it."""
-    return name.replace(".base_layer.", ".")
+    return re.sub(r"(\.base_layer)+\.", ".", name)
 
 
 def adapter_weights(root: nn.Module) -> dict[int, bool]:

@@ -1,103 +1,81 @@
-"""LoRAs: find each one's file, load it, and scale it."""
+"""`--lora`: find each file, load it, and scale it."""
 
 import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any
 
-from offload_disk.errors import ArgumentError, OffloadError, OffloadWarning
+from offload_disk.adapters import set_scales
+from offload_disk.adapters.files import USUAL_STEMS, AdapterFile, choose_file, config_beside, read_adapter
+from offload_disk.adapters.loading import apply_adapter, denoisers_among, require_peft
+from offload_disk.errors import ArgumentError, OffloadWarning
 from offload_disk.recipes.choices import Named
-from offload_disk.recipes.failures import check_name, explained
+from offload_disk.recipes.failures import check_name
 from offload_disk.recipes.interfaces import Interface
 from offload_disk.recipes.sources import File, find
-
-_TRAINING_STATE = ("scheduler", "optimizer", "checkpoint")
-_DENOISERS = ("unet", "transformer")
 
 
 @dataclass(frozen=True)
 class Lora:
     file: File
     component: str | None
-    parts: Collection[str]  # the components that it has weights for, by the names that its keys begin with
+
+    def read(self) -> AdapterFile:
+        if (config := config_beside(self.file.name)) and config in self.file.folder.names:
+            File(self.file.folder, config).fetch()
+        return read_adapter(self.file.fetch(), str(self.file))
 
 
 def find_loras(named: Sequence[Named], interface: Interface, components: Collection[str]) -> list[Lora]:
+    """Reads each file once, so that a damaged one is refused before the model is downloaded."""
     if not named:
         return []
     if not hasattr(interface.cls, "load_lora_weights"):
         raise ArgumentError(f"{interface} takes no --lora.")
-    if find_spec("peft") is None:
-        raise OffloadError("--lora needs peft. Install it with `pip install 'offload-disk[lora]'`.")
-    adaptable = [name for name in interface.cls._lora_loadable_modules if name in components]
+    require_peft()
+    usual = {*interface.cls._lora_loadable_modules, *denoisers_among(components)}
+    adaptable = [name for name in components if name in usual or name.startswith("text_encoder")]
     loras = []
     for component, source in named:
         if component is not None:
             check_name(component, adaptable, "--lora: no component that takes a LoRA is called")
-        file = find_adapter(source, "--lora", "pytorch_lora_weights")
-        with explained(f"Cannot read the LoRA {source}", ArgumentError):
-            read = interface.cls.lora_state_dict(**_location(file))
-        prefixes = {key.partition(".")[0] for key in (read[0] if isinstance(read, tuple) else read)}
-        parts = [name for name in prefixes if name in (*_DENOISERS, *components) or name.startswith("text_encoder")]
-        loras.append(Lora(file, component, sorted(parts)))
+        loras.append(Lora(_find_file(source, "--lora", USUAL_STEMS), component))
+        loras[-1].read()
     return loras
 
 
 def find_adapter(source: str, flag: str, usual_stem: str) -> File:
-    """The file itself, or the one in a folder or a repository that diffusers would take."""
-    found = find(source, flag)
-    if isinstance(found, File):
-        if found.name.endswith(".sft"):
-            raise ArgumentError(f"{flag} {source}: diffusers takes this for a pickle. Rename it to .safetensors.")
-        return found
-    for suffix in ".safetensors", ".bin", ".pt":
-        names = sorted(name for name in found.names if name.endswith(suffix))
-        names = [name for name in names if not any(word in name for word in _TRAINING_STATE)]
-        if names := [name for name in names if name.endswith(f"{usual_stem}{suffix}")] or names:
-            if len(names) > 1:
-                message = f"{flag} {source} has {len(names)} files. {names[0]} is used; add /FILE to name another."
-                warnings.warn(message, OffloadWarning, stacklevel=1)
-            return File(found, names[0])
-    raise ArgumentError(f"{flag} {source} holds no weights. Name the file.")
+    """The file of an adapter that diffusers loads."""
+    file = _find_file(source, flag, [usual_stem])
+    if file.name.endswith(".sft"):
+        raise ArgumentError(f"{flag} {source}: diffusers takes this for a pickle. Rename it to .safetensors.")
+    return file
 
 
 def load_loras(pipe: Any, loras: Sequence[Lora]) -> None:
+    """A LoRA that names no expert goes to those that no other LoRA names, or to all if each is named."""
+    if not loras:
+        return
+    experts = denoisers_among([name for name, model in pipe.components.items() if model is not None])
+    named = {lora.component for lora in loras}.intersection(experts)
     for number, lora in enumerate(loras, 1):
-        # How diffusers sends a LoRA to a second denoiser. Loaders without one ignore it.
-        target = {f"load_into_{lora.component}": True} if lora.component else {}
-        with explained(f"The LoRA {lora.file} does not fit this model"):
-            pipe.load_lora_weights(**_location(lora.file), adapter_name=f"lora{number}", **target)
-        _check_fit(lora, _adapted(pipe, f"lora{number}"))
+        spared = named if lora.component is None and len(named) < len(experts) else ()
+        adapted = apply_adapter(pipe, lora.read(), adapter_name(number), 1.0, lora.component, spared)
+        if lora.component is None and len(experts) > 1 and (chosen := [name for name in experts if name in adapted]):
+            message = f"The LoRA {lora.file} is applied to {' and '.join(chosen)}. To choose, write --lora NAME=FILE."
+            warnings.warn(message, OffloadWarning, stacklevel=1)
 
 
 def scale_loras(pipe: Any, loras: Sequence[Lora], scales: Sequence[float]) -> None:
-    weights = {
-        f"lora{number}": {
-            component: scale if lora.component in (None, component) else 0.0
-            for component in _adapted(pipe, f"lora{number}")
-        }
-        for number, (lora, scale) in enumerate(zip(loras, scales, strict=True), 1)
-    }
-    if weights:
-        pipe.set_adapters(list(weights), list(weights.values()))
+    if loras:
+        set_scales(pipe, {adapter_name(number): scale for number, scale in enumerate(scales, 1)})
 
 
-def _check_fit(lora: Lora, adapted: Collection[str]) -> None:
-    """diffusers passes over the weights of a component that it does not adapt."""
-    if not adapted or lora.component not in (None, *adapted):
-        raise OffloadError(f"The LoRA {lora.file} has no weights for {lora.component or 'this model'}.")
-    for part in lora.parts if lora.component is None else ():
-        if part in _DENOISERS and not any(name.startswith(part) for name in adapted):
-            raise OffloadError(f"The LoRA {lora.file} is for another model: nothing here takes its {part} weights.")
-        if part not in (*_DENOISERS, *adapted):
-            warnings.warn(f"The {part} weights of the LoRA {lora.file} are not used.", OffloadWarning, stacklevel=1)
+def adapter_name(number: int) -> str:
+    """Of the first, second, ... `--lora`."""
+    return f"lora{number}"
 
 
-def _adapted(pipe: Any, adapter: str) -> list[str]:
-    return [component for component, names in pipe.get_list_adapters().items() if adapter in names]
-
-
-def _location(file: File) -> dict[str, str]:
-    path = file.fetch()
-    return {"pretrained_model_name_or_path_or_dict": str(path.parent), "weight_name": path.name}
+def _find_file(source: str, flag: str, usual_stems: Collection[str]) -> File:
+    found = find(source, flag)
+    return found if isinstance(found, File) else File(found, choose_file(found.names, f"{flag} {source}", usual_stems))

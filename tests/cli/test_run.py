@@ -12,6 +12,7 @@ import imageio.v3 as imageio
 import numpy as np
 import pytest
 import torch
+from diffusers.hooks.layerwise_casting import DEFAULT_SKIP_MODULES_PATTERN
 from PIL import Image
 from safetensors.torch import save_file
 
@@ -142,7 +143,8 @@ def test_loras_with_scales_and_fp8_storage(tmp_path):
     for name in "ab":
         pipe.load_lora_weights(f"{name}.safetensors", adapter_name=name)
     pipe.set_adapters(["a", "b"], [0.5, 1.0])
-    pipe.transformer.enable_layerwise_casting(torch.float8_e4m3fn)
+    skipped = (*DEFAULT_SKIP_MODULES_PATTERN, *pipe.transformer._skip_layerwise_casting_patterns, "lora_")
+    pipe.transformer.enable_layerwise_casting(torch.float8_e4m3fn, skip_modules_pattern=skipped)
     assert_saved("output.png", pixels(pipe)[0])
 
 
@@ -150,7 +152,8 @@ def test_a_lora_that_matches_nothing_is_an_error():
     save_lora("other.safetensors", "unet", "down_blocks.0.to_q", 32, seed=1)
     result = invoke(f"flux {SMALL} --lora other.safetensors")
     assert result.exit_code == 1
-    assert result.stderr.endswith("error: The LoRA other.safetensors has no weights for this model.\n")
+    assert "error: The LoRA other.safetensors is for another model" in result.stderr
+    assert result.stderr.endswith("The file seems to be for Stable Diffusion.\n")
 
 
 def test_a_lora_of_which_only_a_part_fits_is_not_taken_in_silence():
@@ -159,9 +162,9 @@ def test_a_lora_of_which_only_a_part_fits_is_not_taken_in_silence():
     save_file(encoder | lora_for(models.unet(), "unet"), "sd.safetensors")
     assert "is for another model" in invoke(f"flux {SMALL} {SHORT} --lora sd.safetensors").stderr
     save_file(
-        lora_for(pipe.transformer, "transformer") | lora_for(pipe.text_encoder, "text_encoder_2"), "t5.safetensors"
+        lora_for(pipe.transformer, "transformer") | lora_for(pipe.text_encoder, "text_encoder_3"), "t5.safetensors"
     )
-    with pytest.warns(OffloadWarning, match="text_encoder_2 weights of the LoRA t5.safetensors are not used"):
+    with pytest.warns(OffloadWarning, match="text_encoder_3 weights of the LoRA t5.safetensors are not used"):
         run(f"flux {SMALL} {SHORT} --lora t5.safetensors")
 
 

@@ -1,0 +1,37 @@
+"""`--lora` on a model with two experts."""
+
+import pytest
+from safetensors.torch import save_file
+
+from offload_disk.errors import OffloadWarning
+from tests.support import models
+from tests.support.commands import SHORT, SMALL, assert_saved, checkpoints, pixels, plain, run, workplace  # noqa: F401
+from tests.support.loras import lora_for
+
+
+@pytest.mark.usefixtures("workplace")
+@pytest.mark.parametrize(
+    ("flags", "said", "loaded"),
+    [
+        ("--lora a.sft", "transformer and transformer_2", ["a", "a"]),
+        ("--lora a.sft --lora transformer_2=b.sft", "transformer", ["a", "b"]),
+        pytest.param(
+            "--lora transformer=a.sft --lora transformer_2=b.sft --lora c.sft",
+            "transformer and transformer_2",
+            ["ac", "bc"],
+            marks=pytest.mark.exhaustive,
+        ),
+    ],
+)
+def test_a_lora_goes_to_the_experts_that_no_other_names(flags, said, loaded):
+    files = {name: lora_for(models.wan(), "transformer", seed) for seed, name in enumerate("abc")}
+    for name, file in files.items():
+        save_file(file, f"{name}.sft")
+    with pytest.warns(OffloadWarning, match=rf"\.sft is applied to {said}\. "):
+        run(f"wan {SMALL} {SHORT} --frames 1 --steps 3 {flags} -o still.png")
+    pipe = plain("wan")
+    for expert, names in zip((pipe.transformer, pipe.transformer_2), loaded, strict=True):
+        for name in names:
+            expert.load_lora_adapter(files[name], adapter_name=name)
+        expert.set_adapters(list(names))
+    assert_saved("still.png", pixels(pipe, num_frames=1, num_inference_steps=3)[0, 0])
