@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from offload_disk.api import check_options, resolve_device
-from offload_disk.cli.notices import without_loading_bars
+from offload_disk.cli.notices import warn_of_missing_bf16, without_loading_bars
 from offload_disk.cli.options import OffloadFlags, OutputFlags
 from offload_disk.cli.request import Request
 from offload_disk.cli.run import outputs
@@ -28,6 +28,8 @@ def launch(request: Request, saving: OutputFlags, offloading: OffloadFlags) -> N
         offload_options = _offload_options(offloading, ranks)
         with without_loading_bars():
             recipe = resolve(request.choices)
+            device = resolve_device(offload_options["onload_device"])
+            warn_of_missing_bf16(device, [recipe.dtype_of(part.name) for part in recipe.models])
             components = {*recipe.checkpoint.components, *(part.name for part in recipe.parts)}
             for name in offloading.excluded:
                 check_name(name, components, "--exclude-modules: the pipeline has no component")
