@@ -1,3 +1,4 @@
+from .adapters import load_adapter as load_adapter
 from .api import Offload as Offload
 from .api import enable_group_offload as enable_group_offload
 from .api import install as install

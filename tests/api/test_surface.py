@@ -47,7 +47,7 @@ SIGNATURES = {
 
 
 def test_the_public_names():
-    names = "Offload OffloadError enable_group_offload install low_memory_loading offload_of uninstall"
+    names = "Offload OffloadError enable_group_offload install load_adapter low_memory_loading offload_of uninstall"
     assert offload_disk.__all__ == names.split()
     assert offload_disk.io.__all__ == ["Engine", "File", "Ticket", "open_engine", "page_locked_empty"]
 
