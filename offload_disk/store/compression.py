@@ -17,7 +17,8 @@ from offload_disk.store.compressed_layout import DATA_START, CompressedLayout, H
 from offload_disk.store.conversion import converted_layout, converted_pieces
 from offload_disk.store.extent import Extent, Memory
 from offload_disk.store.layout import WEIGHT_ALIGNMENT
-from offload_disk.store.provenance import Provenance, provenance_of
+from offload_disk.store.names import Provenance
+from offload_disk.store.provenance import provenance_of
 from offload_disk.store.reader import Reader
 from offload_disk.store.source import SourceFile
 from offload_disk.store.writer import checksum_of

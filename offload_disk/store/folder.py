@@ -25,8 +25,7 @@ from offload_disk.io.file import advice_for
 from offload_disk.io.platform.locks import is_in_use, mark_in_use, unmark
 from offload_disk.io.scratch import check_writable
 from offload_disk.store.intact import stated_checksum
-from offload_disk.store.names import SPILL_NAME, SUFFIX
-from offload_disk.store.provenance import Provenance
+from offload_disk.store.names import SPILL_NAME, SUFFIX, Provenance
 from offload_disk.store.source import SourceFile, Version
 
 UNKNOWN_MODEL = "(unknown)"

@@ -6,16 +6,11 @@ is computed again and hashed. If it is the same, the copy's record notes the new
 """
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import xxhash
 
 from offload_disk.store.extent import Extent, Memory
-
-
-class Provenance(NamedTuple):
-    digest: str  # of the source files' identities, the extents in them, and what is done to those
-    without_ctime: str
+from offload_disk.store.names import Provenance
 
 
 def provenance_of(extents: Iterable[Extent], recipe: str) -> Provenance | None:

@@ -23,8 +23,9 @@ from offload_disk.store.folder import SpillFolder, check_folder, default_folder
 from offload_disk.store.layout import SpillLayout
 from offload_disk.store.locate import locate
 from offload_disk.store.mapping import OwnMapping, checked, map_extent, map_scratch_copy, mapping_of
+from offload_disk.store.names import Provenance
 from offload_disk.store.originals import Originals
-from offload_disk.store.provenance import Provenance, provenance_of
+from offload_disk.store.provenance import provenance_of
 from offload_disk.store.reader import Piece, Reader, same_bytes
 from offload_disk.store.source import SourceFile
 from offload_disk.store.staging import on_slower_drives
