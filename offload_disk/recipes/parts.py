@@ -13,8 +13,8 @@ from offload_disk.errors import ArgumentError, OffloadError
 from offload_disk.recipes.checkpoint import find_class
 from offload_disk.recipes.failures import check_name
 from offload_disk.recipes.folders import REQUESTS_AT_ONCE, Folder
-from offload_disk.recipes.limits import check_small_file
-from offload_disk.recipes.sources import INDEXES, File, read_json
+from offload_disk.recipes.limits import check_config, check_vocabulary
+from offload_disk.recipes.sources import INDEXES, File, lacks, read_json
 from offload_disk.store import Entry
 
 CONFIG = "config.json"
@@ -44,7 +44,7 @@ class Part:
     @cached_property
     def config(self) -> dict[str, Any]:
         self._check_configs()
-        check_small_file(File(self.folder, CONFIG).fetch())
+        check_config(File(self.folder, CONFIG))
         return read_json(self.folder, CONFIG)
 
     @cached_property
@@ -87,14 +87,15 @@ class Part:
         self._check_configs()
         folder = self.folder.fetch(self._small_files)
         for name in self._small_files:
-            check_small_file(folder / name)
+            check = check_config if name.endswith("config.json") else check_vocabulary
+            check(File(self.folder, name))
         return folder
 
     def fetch_weights(self) -> Path:
         if self.file is not None:
             return self.file.fetch()
         if not self.weight_files:
-            raise OffloadError(f"{self.folder} has no weights of {self.name}. Download or copy the whole pipeline.")
+            raise OffloadError(lacks(self.folder, f"weights of {self.name}", "Download or copy the whole pipeline."))
         return self.folder.fetch(self.weight_files)
 
     def identity(self) -> list[Any]:
@@ -113,12 +114,12 @@ class Part:
     def _check_configs(self) -> None:
         if CONFIG not in self.folder.names and (self.is_model or not self._small_files):
             what = CONFIG if self.is_model else "files"
-            raise OffloadError(f"{self.folder} has no {what} for {self.name}. Download or copy the whole folder.")
+            raise OffloadError(lacks(self.folder, f"{what} for {self.name}", "Download or copy the whole folder."))
 
     def _shards(self, index: str) -> list[str]:
         shards = sorted(set(read_json(self.folder, index).get("weight_map", {}).values()))
         if missing := [shard for shard in shards if shard not in self.folder.names]:
-            raise OffloadError(f"{self.folder} lacks {', '.join(missing)}, which {index} names. Download the rest.")
+            raise OffloadError(lacks(self.folder, f"{', '.join(missing)}, which {index} names", "Download the rest."))
         return shards
 
 

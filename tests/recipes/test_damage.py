@@ -45,7 +45,7 @@ DAMAGE = {
     "pointer": (lambda: UNET.write_text(POINTER), "Git LFS pointer", True),
     "web page": (lambda: UNET.write_text("<!DOCTYPE html><title>Log in</title>"), "a web page", True),
     "no config": (lambda: os.remove("copy/text_encoder/config.json"), "no config.json for text_encoder", True),
-    "no shard": (lose_a_shard, "lacks diffusion_pytorch_model-00002", True),
+    "no shard": (lose_a_shard, "has no diffusion_pytorch_model-00002", True),
     "no weights": (UNET.unlink, "has no weights of unet.", False),
     "no tokenizer": (lambda: shutil.rmtree("copy/tokenizer"), "copy has no folder for tokenizer.", False),
     "no vocabulary": (lambda: os.remove("copy/tokenizer/tokenizer.json"), "no vocabulary for tokenizer", False),

@@ -107,7 +107,7 @@ def test_an_encoder_does_not_decide_the_dtype_of_a_gguf_denoiser(own, encoders):
 @pytest.mark.parametrize("command", ["run", "plan"])
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"layers_per_block": [1, 10**9]}, "layers_per_block above the limit"), ({"x": " " * 2**24}, "the limit for")],
+    [({"layers_per_block": [1, 10**9]}, "layers_per_block above the limit"), ({"x": " " * 2**25}, "the limit is")],
     ids=["layers", "bytes"],
 )
 def test_a_config_past_a_limit_is_refused(command, change, message):
