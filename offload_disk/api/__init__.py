@@ -12,11 +12,11 @@ from offload_disk.api.insight import (
     record_timeline,
     step_plan,
     store_counts,
-    why_nothing_is_reused,
 )
 from offload_disk.api.installation import install, uninstall
 from offload_disk.api.options import check_options, resolve_device
-from offload_disk.api.savings import what_was_shared
+from offload_disk.api.requests import run_tasks
+from offload_disk.api.savings import what_was_shared, why_nothing_is_reused
 from offload_disk.integrations.loading import low_memory_loading
 
 __all__ = [
@@ -34,6 +34,7 @@ __all__ = [
     "peak_vram",
     "record_timeline",
     "resolve_device",
+    "run_tasks",
     "step_plan",
     "store_counts",
     "uninstall",

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -13,11 +12,13 @@ from torch import nn
 from offload_disk.api.handle import Offload, offload_of
 from offload_disk.api.options import Options, resolve_device
 from offload_disk.errors import ArgumentError
+from offload_disk.integrations import purity
 from offload_disk.integrations.conventions import LibraryConventions
 from offload_disk.integrations.pipelines import is_pipeline, models_of, schedules_of
 from offload_disk.io.profile import first_tuned
 from offload_disk.locks import fork_safe_lock
 from offload_disk.runtime import OffloadedModel, Session
+from offload_disk.scheduling import Router
 from offload_disk.store import default_folder
 
 _enabling = fork_safe_lock()
@@ -109,12 +110,15 @@ def enable(target: Any, options: Options, shared: Session | None = None) -> Offl
         for model, name in reversed(chosen.items()):
             own = options.component_settings(name, model, disk_path)
             offloaded = known.get(model) or OffloadedModel(model, own, session, conventions)
-            joining[offloaded] = replace(own, schedules=partial(_schedules, offloaded.pipelines))
+            joining[offloaded] = own
         try:
             with _moved([model for model in excluded.values() if model not in known], settings.device):
                 session.configure(settings, joining)
         finally:
             session.close_if_empty()
+        for offloaded in joining:
+            with session.turn.take():
+                Router(offloaded, options.savings(partial(_schedules, offloaded.pipelines)), purity)
         for model in excluded.values():
             if model in known:
                 known[model].session.remove([known[model]], restore=True)

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 import torch
 
-from offload_disk.api import many
+from offload_disk.api import requests
+from offload_disk.api.submitting import OnStep, Submissions, Submitted
 from offload_disk.errors import ArgumentError, OffloadError
 from offload_disk.integrations.pipelines import is_pipeline, models_of
 from offload_disk.plan import Plan, modules_by_path
@@ -28,6 +29,7 @@ class Offload:
         self._target = target
         self._last_session = session
         self._closed = False
+        self._submissions = Submissions(target)
 
     @property
     def plan(self) -> Plan:
@@ -54,8 +56,34 @@ class Offload:
                 exception takes its place in the list. Without it `CallsFailedError` is raised after the last call.
         """
         self._require_open()
-        with take_all(session.turn for session in self._sessions()):
-            return many.run_many(self._target, calls, together, on_done)
+        return requests.run_many(self._target, calls, together, on_done)
+
+    def submit(
+        self, call: Mapping[str, Any], *, adapters: Mapping[str, float] | None = None, on_step: OnStep | None = None
+    ) -> Submitted:
+        """Queue a call of the pipeline, from any thread. It joins the running ones at their next step.
+
+        Args:
+            call: The pipeline's keywords.
+            adapters: The scale of each adapter that is on for this call. Unset: as they are set on the pipeline.
+            on_step: After each step it is shown the number of finished steps, and a copy of the latents.
+
+        Returns:
+            A `concurrent.futures.Future`, whose `stop()` also ends a call that is running.
+        """
+        requests.check_call(call, "The call")
+        self._require_open()
+        return self._submissions.submit(call, adapters, on_step)
+
+    @property
+    def together(self) -> int | Literal["auto"]:
+        """How many submitted calls share a read. A new value applies once those that are running have ended."""
+        return self._submissions.together
+
+    @together.setter
+    def together(self, value: int | Literal["auto"]) -> None:
+        requests.check_together(value)
+        self._submissions.together = value
 
     def get(self, name: str) -> torch.Tensor:
         """A CPU copy of the weight with this `state_dict` key. In a pipeline, the component's name leads."""
@@ -84,6 +112,7 @@ class Offload:
 
     def close(self, restore: bool = False) -> None:
         """Free threads, files and buffers. The model is unusable afterwards, unless `restore` gives it CPU weights."""
+        self._submissions.stop_all()
         models = self._models()
         if is_pipeline(self._target):  # a component that another pipeline uses stays with that one
             models = {name: m for name, m in models.items() if not set(m.pipelines) - {self}}

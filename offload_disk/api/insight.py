@@ -102,11 +102,6 @@ def step_plan(offload: Offload) -> Plan:
     return offload._session.step_plan or offload.plan
 
 
-def why_nothing_is_reused(offload: Offload) -> str:
-    denoisers = (model for model in offload._models().values() if model.component.settings.uses > 1)
-    return next((model.hooks.reuse.reason for model in denoisers), "") or "no step follows the first"
-
-
 def peak_vram(offload: Offload) -> int | None:
     """The most that torch has taken of the onload device, though "auto" resets torch's own mark. None on the CPU."""
     devices = [session.fetcher.transport.streams for session in offload._sessions()]

@@ -1,7 +1,7 @@
 """Checks the arguments of `enable_group_offload`, once, and turns them into settings."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from offload_disk.plan import Grouping, parse_size
 from offload_disk.runtime import Budget, ComponentSettings, SessionSettings
 from offload_disk.runtime.transfer import streams
 from offload_disk.runtime.transfer.device_memory import DeviceMemory
+from offload_disk.scheduling import Savings
 from offload_disk.store import check_folder
 
 _OFFLOAD_TYPES = ("block_level", "leaf_level")
@@ -116,10 +117,12 @@ class Options:
             stage_checkpoint=self.stage_checkpoint,
             exclude_kwargs=frozenset(inputs),
             exclude_modules=() if name else self.exclude_modules or (),
-            reuse_results=self.reuse_results is None or bool(self.reuse_results),
-            share_passes=self.share_passes if self.share_passes == "auto" else bool(self.share_passes),
             compress=bool(self.compress),
         )
+
+    def savings(self, schedules: Callable[[], Sequence[torch.Tensor]]) -> Savings:
+        share_passes = self.share_passes if self.share_passes == "auto" else bool(self.share_passes)
+        return Savings(self.reuse_results is None or bool(self.reuse_results), share_passes, schedules)
 
 
 KEYWORDS = tuple(field.name for field in fields(Options))

@@ -1,19 +1,17 @@
 """The runtime's `Conventions`, for models of diffusers and transformers."""
 
-import inspect
 import sys
 from collections.abc import Callable, Hashable
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-import torch
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 from torch import nn
 
 from offload_disk.errors import ArgumentError
-from offload_disk.integrations import adapters, purity, quantizers
+from offload_disk.integrations import adapters, quantizers
 from offload_disk.integrations.internals import internals_of
 
 
@@ -22,11 +20,6 @@ class LibraryConventions:
     adapters = staticmethod(adapters.adapter_weights)
     companions = staticmethod(quantizers.companions)
     knows = staticmethod(quantizers.is_quantized_class)
-    bookkeeping = purity.BOOKKEEPING
-    foreign_code = staticmethod(purity.foreign_code)
-    stateful_argument = staticmethod(purity.stateful_argument)
-    is_call_cache = staticmethod(purity.is_call_cache)
-    process_state = staticmethod(purity.process_state)
 
     def check(self, root: nn.Module) -> None:
         _check_hook_names()
@@ -38,16 +31,6 @@ class LibraryConventions:
                     f"{type(root).__name__} is also placed by {rival}, and two cannot decide where its weights are. "
                     f"{advice}, and use one of them."
                 )
-
-    def is_pure_layer(self, module: nn.Module) -> bool:
-        if not isinstance(module, nn.Linear) or module._modules or "weight" not in module._parameters:
-            return False
-        has_loose_tensor = any(isinstance(item, torch.Tensor) for item in vars(module).values())
-        if has_loose_tensor or purity.foreign_tensor(module) or not inspect.isbuiltin(nn.functional.linear):
-            return False
-        # By where the code is, since a wrapper takes the name of what it wraps.
-        home = getattr(type(module).forward, "__globals__", {}).get("__name__", "")
-        return home == "torch.nn.modules.linear" or quantizers.is_quantizer_module(home)
 
     def label(self, root: nn.Module) -> str:
         source = _source(root)

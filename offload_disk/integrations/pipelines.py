@@ -2,7 +2,9 @@
 
 import copy
 import inspect
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -10,11 +12,11 @@ import torch
 from torch import nn
 
 from offload_disk.errors import ArgumentError
+from offload_disk.integrations.methods import intercepted_by_subclass
 
 _TYPICAL_STEPS = 30
 
-driving: ContextVar[Any] = ContextVar("driving", default=None)
-"""The copy of a pipeline that this thread runs, if it runs one."""
+_driving: ContextVar[Any] = ContextVar("driving", default=None)
 
 
 class Duty(NamedTuple):
@@ -48,11 +50,47 @@ def duty_of(model: nn.Module, name: str) -> Duty:
 
 
 def schedules_of(pipelines: Iterable[Any]) -> list[torch.Tensor]:
-    """The timesteps that the schedulers of these pipelines are set to, unless another one is `driving`."""
-    pipelines = [own] if (own := driving.get()) is not None else pipelines
+    """The timesteps that the schedulers of these pipelines are set to, or that of the one which `driven_by` names."""
+    pipelines = [own] if (own := _driving.get()) is not None else pipelines
     schedulers = (item for pipeline in pipelines for name, item in vars(pipeline).items() if "scheduler" in name)
     found = (getattr(scheduler, "timesteps", None) for scheduler in schedulers)
     return [timesteps for timesteps in found if isinstance(timesteps, torch.Tensor)]
+
+
+@contextmanager
+def driven_by(target: Any) -> Iterator[None]:
+    """In this context the models are called by this pipeline, which may be a request's own copy."""
+    token = _driving.set(target if is_pipeline(target) else None)
+    try:
+        yield
+    finally:
+        _driving.reset(token)
+
+
+@contextmanager
+def observing_steps(pipeline: Any, on_step: Callable[[int, torch.Tensor], Any]) -> Iterator[None]:
+    """Show the number of finished steps and a copy of the latents after each step of the pipeline's scheduler."""
+    scheduler, calls = getattr(pipeline, "scheduler", None), itertools.count(1)
+
+    def step(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        count, order = next(calls), getattr(scheduler, "order", 1)
+        if count % order == 0 or count == len(getattr(scheduler, "timesteps", ())):
+            latents = result if isinstance(result, torch.Tensor) else result[0]
+            devices = [] if latents.is_cpu else [latents.device]
+            with torch.random.fork_rng(devices, device_type=latents.device.type if devices else "cuda"):
+                on_step(-(-count // order), latents.detach().clone())
+        return result
+
+    with intercepted_by_subclass(scheduler, "step", step) if hasattr(type(scheduler), "step") else nullcontext():
+        yield
+
+
+def reset_step_caches(target: Any) -> None:
+    """Otherwise the next generation would go on from the residuals of one that has failed or was stopped."""
+    for model in models_of(target).values() if is_pipeline(target) else ():
+        if (registry := vars(model).get("_diffusers_hook")) is not None:
+            registry.reset_stateful_hooks()
 
 
 def copy_for_a_call(target: Any, copies: dict[int, Any] | None = None) -> Any:

@@ -1,6 +1,7 @@
 """Whether a call runs only the libraries' own code, which keeps no state and does not count its calls."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import FunctionType, MethodType, ModuleType
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from offload_disk.integrations import quantizers
 from offload_disk.integrations.internals import internals_of
 
 BOOKKEEPING = frozenset({"_diffusers_hook", "__annotations__", "__slotnames__"})
@@ -46,6 +48,18 @@ def foreign_code(root: nn.Module) -> str | None:
     return None
 
 
+def is_pure_layer(module: nn.Module) -> bool:
+    """Whether its `forward` maps one tensor to one, by its weights and settings alone, and does nothing else."""
+    if not isinstance(module, nn.Linear) or module._modules or "weight" not in module._parameters:
+        return False
+    has_loose_tensor = any(isinstance(item, torch.Tensor) for item in vars(module).values())
+    if has_loose_tensor or foreign_tensor(module) or not inspect.isbuiltin(nn.functional.linear):
+        return False
+    # By where the code is, since a wrapper takes the name of what it wraps.
+    home = getattr(type(module).forward, "__globals__", {}).get("__name__", "")
+    return home == "torch.nn.modules.linear" or quantizers.is_quantizer_module(home)
+
+
 def foreign_tensor(module: nn.Module) -> str | None:
     """Names a weight of the module whose class could run code of its own in each operator."""
     tensors = module._parameters | module._buffers
@@ -61,6 +75,7 @@ def stateful_argument(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | N
 
 
 def is_call_cache(value: Any) -> bool:
+    """Whether it is one of the libraries' caches of keys and values, which belongs to one generation."""
     cls = type(value)
     return cls.__module__.startswith(("diffusers.", "transformers.")) and cls.__name__.endswith("Cache")
 

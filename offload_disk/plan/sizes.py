@@ -43,6 +43,8 @@ def parse_size(value: int | str, total: int | None, name: str) -> int:
         return int(number * total / 100)
     if not unit and (0 < number < KIB or number.denominator != 1):
         raise ArgumentError(f'{name}={value!r} has no unit, so it would mean bytes. Did you mean "{digits}GB"?')
+    if number * _UNITS[unit] > 10**18:
+        raise ArgumentError(f"{name}={value!r} is more than the limit of 10^18 bytes.")
     return int(number * _UNITS[unit])
 
 

@@ -73,10 +73,7 @@ class Replan:
         return self._follow(plan)
 
     def _plan(self, favoured: Callable[[str], frozenset[str]]) -> Plan:
-        models = [
-            replace(component.describe(name), reused=self._hooks[component].reuse.request(), favoured=favoured(name))
-            for name, component in self._components.items()
-        ]
+        models = [replace(each.describe(name), favoured=favoured(name)) for name, each in self._components.items()]
         sources = {weight.value.extent.source for each in self._components.values() for weight in each.weights()}
         demand = Demand(
             fixed=self._bytes(Role.FIXED, Role.OPAQUE),
@@ -147,7 +144,7 @@ class Replan:
         program, sites = make_program(plan, self._components, self._transport)
         with uninterrupted():
             for name, component in self._components.items():
-                self._hooks[component].reuse.follow(plan, name, sites[component])
+                component.keep_reused(_groups(plan, name, Tier.DISK, Tier.HOST))
                 self._hooks[component].follow(sites[component])
                 component.table.follow(weight.value.extent for weight in self._weights_in(plan, name, Tier.ROWS))
                 component.mark_planned()

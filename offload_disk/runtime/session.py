@@ -10,55 +10,29 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from offload_disk.errors import Fallbacks, OffloadError
 from offload_disk.io import open_engine
-from offload_disk.plan import BudgetError, Plan
+from offload_disk.plan import BudgetError, PlacedGroup, Plan
 from offload_disk.runtime import process
 from offload_disk.runtime.activity import Activity
 from offload_disk.runtime.budgets import Budgets, host_budget
 from offload_disk.runtime.device_budget import DeviceBudget
 from offload_disk.runtime.errors import DeviceMemoryError, GraphCaptureError
 from offload_disk.runtime.execution.calls import Executor
-from offload_disk.runtime.execution.hooks import Hooks
 from offload_disk.runtime.execution.inputs import tensors_in
 from offload_disk.runtime.interrupts import uninterrupted
 from offload_disk.runtime.model.component import Change, Component
+from offload_disk.runtime.offloaded import OffloadedModel
 from offload_disk.runtime.profiling import phase
 from offload_disk.runtime.program import Program
 from offload_disk.runtime.replan import Replan
-from offload_disk.runtime.settings import ComponentSettings, Conventions, SessionSettings
-from offload_disk.runtime.sharing.routing import Router
+from offload_disk.runtime.settings import ComponentSettings, SessionSettings
 from offload_disk.runtime.stats import Counters, Stats
 from offload_disk.runtime.transfer.fetcher import Fetcher
 from offload_disk.runtime.turn import take_all
 from offload_disk.runtime.weights.memory import CPU, plain_mode
 from offload_disk.store import Store
-
-
-class OffloadedModel:
-    """A model's place in its session. The model keeps it alive through its hooks, and the session does not."""
-
-    def __init__(
-        self, module: nn.Module, settings: ComponentSettings, session: "Session", conventions: Conventions
-    ) -> None:
-        self.session = session
-        self.component = Component(module, settings, conventions, session.fetcher)
-        self.hooks = Hooks(self.component, session.executor, self)
-        self.router = Router(self.hooks, lambda: self.session)
-        self.hooks.reroute = self.router.reroute
-        self.handle: Any = None  # the API's handle for this model alone
-        self.pipelines: weakref.WeakSet[Any] = weakref.WeakSet()  # the handles of pipelines that hold it
-
-    @staticmethod
-    def of(module: nn.Module) -> "OffloadedModel | None":
-        hooks = Hooks.of(module)
-        return None if hooks is None else hooks.owner
-
-    @property
-    def closed(self) -> bool:
-        return self.component.table.closed
 
 
 class Session:
@@ -87,8 +61,9 @@ class Session:
     def components(self) -> list[Component]:
         return [model.component for model in self._models]
 
-    def routers(self) -> list[Router]:
-        return [model.router for model in self._models]
+    @property
+    def models(self) -> list[OffloadedModel]:
+        return list(self._models)
 
     def spare_host_bytes(self) -> int | None:
         return None if self._host_budget is None else self._host_budget - self._program.plan.host_bytes
@@ -157,7 +132,8 @@ class Session:
                 for model in models:
                     self.turn.change(model.component.close, restored.pop(0))
                     model.hooks.close(remove=restore)
-                    model.router.forget()
+                    while model.extensions:
+                        model.extensions.popitem()[1].released()
                     self._forget(model)
                 self.close_if_empty()
             if not self.closed:
@@ -178,9 +154,8 @@ class Session:
             self._require_idle("release it")
             if not self.closed:
                 self._take_writes()
-                for model in self._models:
-                    model.hooks.reuse.release()
-                    model.router.forget()
+                for extension in [each for model in self._models for each in model.extensions.values()]:
+                    extension.released()
                 self.turn.change(self.fetcher.release)
 
     def _use_transport(self, settings: SessionSettings) -> None:
@@ -215,7 +190,6 @@ class Session:
             model.session._forget(model)
         model.session, model.hooks.executor = self, self.executor
         model.component.join(self.fetcher, settings)
-        model.router.start_anew()
         self._models[model], self._planned_for = None, None
         if (store := model.component.table.store) not in self._stores:
             self._stores[store] = weakref.finalize(model, _retire_store, self._stores, store, self.fetcher.counters)
@@ -240,6 +214,15 @@ class Session:
                     component.table.note_change(moved=True)
                 self.update_plan(strict=False)
             return self._program.plan
+
+    def plan_of(self, model: OffloadedModel) -> tuple[Plan, list[PlacedGroup]]:
+        """The plan as it was last made, and the model's groups in it."""
+        plan, name = self._program.plan, self._program.names.get(model.component.table.number)
+        return plan, [placed for placed in plan.groups if placed.component == name]
+
+    def invalidate_plan(self) -> None:
+        """Plan anew before the next call."""
+        self._planned_for = None
 
     def update_plan(self, strict: bool = True) -> None:
         """Take in what has changed in the models."""
@@ -269,7 +252,8 @@ class Session:
         )
         self._planned_for = len(models)
         for model in models:
-            model.router.results.trim()
+            for extension in model.extensions.values():
+                extension.plan_changed(*self.plan_of(model))
 
     def _budgets(self) -> Budgets:
         if auto := self.device_budget:
@@ -303,9 +287,7 @@ class Session:
         self._take_writes()
         component.table.end_exposures()
         name = self._program.names.get(component.table.number, "")
-        if self._activity.see((name, path), self._program.plan) or any(
-            m.hooks.reuse.plan_is_stale for m in self._models
-        ):
+        if self._activity.see((name, path), self._program.plan):
             self._planned_for = None
         if budget is not None:
             entry, size = (component.table.number, path), tuple(tensor.numel() for tensor in tensors_in(inputs))
@@ -318,6 +300,11 @@ class Session:
             self.step_plan = self._program.plan
         if budget is not None and budget.begin(entry, size, self._program.plan.device_bytes):
             self.turn.change(transport.allocate_planned)
+
+    def note_compiled(self, component: Component) -> None:
+        for model in self._models:
+            for extension in model.extensions.values() if model.component is component else ():
+                extension.compiled()
 
     def after_call(self, error: BaseException | None) -> None:
         if self.closed or isinstance(error, GraphCaptureError):

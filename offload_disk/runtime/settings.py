@@ -1,6 +1,6 @@
 """What the runtime is told: the settings of a session, of one component, and the ways of the model libraries."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -36,16 +36,19 @@ class ComponentSettings:
     stage_checkpoint: bool | None = None
     exclude_kwargs: frozenset[str] = frozenset()
     exclude_modules: tuple[str, ...] = ()
-    reuse_results: bool = True
-    schedules: Callable[[], Sequence[torch.Tensor]] = tuple  # the timesteps of the schedulers that may drive it
-    share_passes: bool | Literal["auto"] = "auto"
     compress: bool = False
+
+    @property
+    def is_denoiser(self) -> bool:
+        return self.uses > 1
+
+    @property
+    def is_encoder(self) -> bool:
+        return not self.is_denoiser and self.position == 0
 
 
 class Conventions(Protocol):
     """What the runtime must know of the libraries that built a model."""
-
-    bookkeeping: frozenset[str]  # the attributes that they add to a module without changing what it computes
 
     def check(self, root: nn.Module) -> None:
         """Raise if the model cannot be offloaded as it is."""
@@ -67,21 +70,6 @@ class Conventions(Protocol):
 
     def state_reader(self, root: nn.Module) -> Callable[[], Hashable]:
         """A cheap function whose result changes whenever that of `check` or `adapters` may."""
-
-    def is_pure_layer(self, module: nn.Module) -> bool:
-        """Whether its `forward` maps one tensor to one, by its weights and settings alone, and does nothing else."""
-
-    def foreign_code(self, root: nn.Module) -> str | None:
-        """Names the first piece of code in the model's `forward` that may keep state or count its calls."""
-
-    def stateful_argument(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
-        """Names an argument that changes the model for the length of the call."""
-
-    def is_call_cache(self, value: Any) -> bool:
-        """Whether it is one of their caches of keys and values, which belongs to one generation."""
-
-    def process_state(self) -> Hashable:
-        """Their settings that apply to all models."""
 
     def knows(self, tensor_class: type) -> bool:
         """Whether a tensor subclass keeps all its bytes in its data, its inner tensors or its `companions`."""

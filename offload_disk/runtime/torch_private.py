@@ -67,10 +67,10 @@ def in_backward() -> bool:
     return bool(backward_task() != -1)
 
 
-def any_mode(but: object = None) -> bool:
-    """Whether a function mode other than `but`, or a dispatch mode, watches this thread's operators."""
-    modes = map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))
-    return any(mode is not but for mode in modes) or bool(_dispatch_modes())
+def any_mode() -> bool:
+    """Whether a function or dispatch mode watches this thread's operators. The package's own set `is_internal`."""
+    modes = (*map(_C._get_function_stack_at, range(_C._len_torch_function_stack())), *_dispatch_modes())
+    return not all(getattr(mode, "is_internal", False) for mode in modes)
 
 
 def _dispatch_modes() -> list[Any]:

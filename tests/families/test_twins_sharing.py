@@ -1,18 +1,21 @@
 """Every twin keeps its bits with all savings forced on, and reads less for it."""
 
 import contextlib
+import inspect
+from functools import partial
 
 import pytest
 import torch
 
 import offload_disk
-from offload_disk.api import what_was_shared
-from offload_disk.api.many import run_tasks
+from offload_disk.api import run_tasks, what_was_shared
+from offload_disk.integrations.methods import intercepted_by_subclass
 from offload_disk.integrations.purity import foreign_code
 from tests.support.simulated_gpu import simulated_gpu
+from tests.support.staggering import submit_a_step_apart
 from tests.support.twins import PIPELINES, TWINS
 from tests.support.twins.encoders import ENCODERS
-from tests.support.twins.twin import assert_same_bits, models_in, run, tensors_in
+from tests.support.twins.twin import assert_same_bits, models_in, picture, run, tensors_in
 
 DEVICES = {"cpu": contextlib.nullcontext, "simulated": simulated_gpu}
 BY_DEFAULT = {"Flux ControlNet", "Modular SDXL", "Qwen-Image 2.1"}
@@ -60,3 +63,62 @@ def test_twins_that_share_reads_give_the_same_bits(twin, level, device, tmp_path
     if twin.name not in ONE_BY_ONE:
         assert 0 < both.bytes_read - alone.bytes_read < 2 * alone.bytes_read
         assert shared.most_together == 2 or twin in ENCODERS or twin.name == "Flux Redux"
+
+
+class Recorded(Exception):
+    pass
+
+
+def keywords_of(twin, target):
+    """Those with which the twin's use calls its pipeline. None if it passes some by position."""
+
+    def record(call, /, *args, **keywords):
+        raise Recorded(None if args else keywords)
+
+    with pytest.raises(Recorded) as raised, intercepted_by_subclass(target, "__call__", record):
+        twin.use(target)
+    return raised.value.args[0]
+
+
+def calls_of(twin, target):
+    """Prompts of unlike length, and the very same containers in each call."""
+    keywords = keywords_of(twin, target) or BY_NAME[twin.name]
+    takes = inspect.signature(target.__call__).parameters
+    keywords = keywords | {name: {} for name in takes if name.endswith("attention_kwargs")}
+    calls = [dict(keywords) for _ in range(2)]
+    for number, call in enumerate(calls):
+        call |= {"generator": torch.Generator().manual_seed(number)} if "generator" in call else {}
+        call |= {"prompt": ("a lighthouse", "fox")[number]} if "prompt" in call else {}
+    return calls
+
+
+BY_NAME = {
+    "Flux Redux": dict(image=picture(), prompt=""),
+    "Marigold depth": dict(image=picture(), num_inference_steps=2, processing_resolution=16, generator=None),
+}
+
+
+@pytest.mark.filterwarnings("ignore::offload_disk.errors.OffloadWarning")
+@pytest.mark.parametrize(
+    "twin",
+    [pytest.param(twin, marks=() if twin.name == "Z-Image" else pytest.mark.exhaustive) for twin in PIPELINES],
+    ids=lambda twin: twin.name.replace(" ", "_"),
+)
+def test_many_calls_and_staggered_ones_equal_a_loop(twin, tmp_path):
+    def outputs(results):
+        return tensors_in([getattr(result, "values", result) if is_state(result) else result for result in results])
+
+    def is_state(result):
+        return type(result).__name__ == "PipelineState"
+
+    target = twin.build()
+    twin.finish(target)
+    expected = run(lambda plain: outputs([plain(**call) for call in calls_of(twin, plain)]), target)
+    options = dict(offload_to_disk_path=tmp_path, persistence_threshold=0, share_passes=True)
+    with contextlib.closing(offload_disk.enable_group_offload(target, "cpu", **options)) as offload:
+        for run_all in (offload.run_many, partial(submit_a_step_apart, offload)):
+            before = offload.stats().bytes_read
+            actual = run(lambda own, run_all=run_all: outputs(run_all(calls_of(twin, own))), target)
+            assert_same_bits(actual, expected)
+            assert offload.stats().bytes_read > before
+        assert what_was_shared(offload).most_together == 2 or twin.name in (*ONE_BY_ONE, "Flux Redux")

@@ -190,7 +190,7 @@ def test_the_stacks_of_modes_can_be_read_and_popped():
     assert not torch_private.any_mode()
     mode.__enter__()
     try:
-        assert torch_private.any_mode() and not torch_private.any_mode(but=mode)
+        assert torch_private.any_mode()
     finally:
         torch_private.pop_function_mode(mode)
     assert not torch_private.any_mode()

@@ -8,8 +8,7 @@ from typing import Any, Literal
 
 import torch
 
-from offload_disk.api import Offload, holds_less_after
-from offload_disk.api.many import run_tasks
+from offload_disk.api import Offload, holds_less_after, run_tasks
 from offload_disk.cli.run.arguments import Calls
 from offload_disk.cli.run.decoding import is_out_of_memory
 from offload_disk.cli.run.long_prompts import warning_of_cut_prompts

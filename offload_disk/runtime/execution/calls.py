@@ -2,8 +2,9 @@
 
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from threading import get_ident
 from typing import Any, NamedTuple, Protocol
 
@@ -12,7 +13,7 @@ import torch
 from offload_disk.errors import OffloadError
 from offload_disk.runtime.execution.binding import Binding, Site, binding_for
 from offload_disk.runtime.execution.inputs import moved
-from offload_disk.runtime.execution.reuse.reuse import Reuse
+from offload_disk.runtime.execution.interception import Interceptor, Proceed, Stage, chained
 from offload_disk.runtime.model.component import Component
 from offload_disk.runtime.model.methods import Planner
 from offload_disk.runtime.profiling import phase
@@ -22,7 +23,6 @@ from offload_disk.runtime.transfer.fetcher import Fetcher
 from offload_disk.runtime.transfer.load import Transfer
 from offload_disk.runtime.transfer.ring import Views
 from offload_disk.runtime.transfer.timeline import Track
-from offload_disk.runtime.turn import Baton
 
 _TRIES = 2
 """How often the end of a frame is tried, since Ctrl-C or a full disk may stop it, before its writes are given up."""
@@ -36,14 +36,17 @@ class Target(NamedTuple):
     site: Site | None
     is_entry: bool  # users call it, so changes to the model are looked for here
     is_compiled: bool
-    reuse: Reuse | None = None  # of the model itself, and of a layer whose results may be reused
+    interceptors: Sequence[Sequence[Interceptor]]  # for each stage
 
 
 class Hook(Protocol):
+    module: torch.nn.Module
     target: Target  # a new plan replaces it
 
     @property
     def __wrapped__(self) -> Callable[..., Any]: ...
+
+    def run(self, stage: Stage, /, *args: Any, **kwargs: Any) -> Any: ...
 
 
 class CallWatcher(Planner, Protocol):
@@ -54,20 +57,10 @@ class CallWatcher(Planner, Protocol):
     def before_call(self, component: Component, path: str, inputs: Any) -> None:
         """No call is running, so the plan may change."""
 
+    def note_compiled(self, component: Component) -> None: ...
+
     def after_call(self, error: BaseException | None) -> None:
         """The last running call has ended."""
-
-
-class Pacer(Protocol):
-    """Keeps several threads' calls in step. Its methods may let the other threads run."""
-
-    def before_site(self, site: Site | None, depth: int) -> None:
-        """A hooked `forward` is about to start, above so many frames of this thread."""
-
-    def after_site(self, depth: int, finished: bool) -> None: ...
-
-    def inputs_of_all(self, inputs: Any) -> Any:
-        """Those of all the calls that enter the model with this one."""
 
 
 @dataclass(slots=True, eq=False)
@@ -98,39 +91,36 @@ class Executor:
         self.fetcher = fetcher
         self.turn = fetcher.turn
         self.session = session
-        self.pacer: Pacer | None = None
-
-    def pace(self, pacer: Pacer | None, baton: Baton | None) -> None:
-        """Lend the turn to the pacer's threads, or take it back."""
-        self.pacer, self.turn.baton = pacer, baton
+        self.next_inputs: Any = None  # of all the calls that are about to share a read
 
     def take_turn(self) -> Any:
         return self.turn.take()
 
-    def enter(self, hook: Hook, args: Any, kwargs: Any, compiling: bool) -> Any:
+    def outside(self, hook: Hook) -> Proceed | None:
+        """What to call for a thread's outermost call, if that is intercepted."""
+        if not hook.target.interceptors[Stage.OUTSIDE] or in_backward():
+            return None
+        return _intercepted(hook, Stage.OUTSIDE, partial(hook.run, Stage.UNBOUND))
+
+    def enter(self, hook: Hook, stage: Stage, args: Any, kwargs: Any, compiling: bool) -> Any:
         """Get ready for a hooked `forward`. Returns what to call, and its arguments. `leave` must follow."""
         call, component = self.turn.calls.get(get_ident()), hook.target.component
-        if call is None or not any(frame.component is component for frame in call.frames):
+        if opens := call is None or not any(frame.component is component for frame in call.frames):
+            if compiling:
+                self.session.note_compiled(component)
             args, kwargs = self._enter_component(hook.target, args, kwargs)
-        if self.pacer is not None:
-            self.pacer.before_site(hook.target.site, len(call.frames) if call else 0)
-        forward, target = hook.__wrapped__, hook.target
-        if target.reuse is not None and compiling:
-            target.reuse.step_aside()
-        elif target.reuse is not None:
-            forward, needs_weights = target.reuse.wrap(target.path, forward, args, kwargs)
-            if not needs_weights:
-                return forward, (), {}
+        if stage is not Stage.BOUND and not compiling and hook.target.interceptors[Stage.UNBOUND]:
+            if opens:  # a frame without weights keeps the plan as it is
+                self.turn.change(self._begin, hook.target._replace(site=None), compiling)
+            return _intercepted(hook, Stage.UNBOUND, partial(hook.run, Stage.BOUND)), args, kwargs
         counters = self.fetcher.counters
         start, waited = time.perf_counter(), counters.wait_seconds
-        self.turn.change(phase, "bind", self._begin, target, compiling)
+        self.turn.change(phase, "bind", self._begin, hook.target, compiling)
         counters.hook_seconds += time.perf_counter() - start - (counters.wait_seconds - waited)
-        return forward, args, kwargs
+        return hook.__wrapped__ if compiling else _intercepted(hook, Stage.BOUND, hook.__wrapped__), args, kwargs
 
     def leave(self, depth: int, error: BaseException | None) -> None:
         """End this thread's frames above `depth`."""
-        if self.pacer is not None:
-            self.pacer.after_site(depth, finished=error is None)
         start, call = time.perf_counter(), self.turn.calls.get(get_ident())
         in_doubt = isinstance(error, OffloadError | torch.OutOfMemoryError) if error else False
         try:
@@ -145,7 +135,6 @@ class Executor:
 
     def abandon(self) -> None:
         """Put the stand-ins back without touching a slot, which a forked child does not have."""
-        self.pacer = None
         while self.turn.calls:
             for frame in reversed(self.turn.calls.popitem()[1].frames):
                 if frame.bound is not None:
@@ -160,7 +149,7 @@ class Executor:
                 self.turn.change(component.look_for_changes)
             self.fetcher.counters.hook_seconds += time.perf_counter() - start
             if not self.turn.calls:
-                inputs = (args, kwargs) if self.pacer is None else self.pacer.inputs_of_all((args, kwargs))
+                inputs, self.next_inputs = self.next_inputs or (args, kwargs), None
                 self.session.before_call(component, target.path, inputs)
         device, excluded = self.fetcher.device, component.settings.exclude_kwargs
         kwargs = {key: item if key in excluded else moved(item, device) for key, item in kwargs.items()}
@@ -235,6 +224,12 @@ class Executor:
             del self.turn.calls[get_ident()]
         if not self.turn.calls:
             self.session.after_call(error)
+
+
+def _intercepted(hook: Hook, stage: Stage, last: Proceed) -> Proceed:
+    target = hook.target
+    call = hook.module, target.path, hook.__wrapped__, target.site is not None
+    return chained(target.interceptors[stage], call, last)
 
 
 def _refuse_freezing() -> None:

@@ -12,7 +12,7 @@ from torch import nn
 from offload_disk.plan import compiled_blocks, has_forward, modules_by_path
 from offload_disk.runtime.execution.binding import Site
 from offload_disk.runtime.execution.calls import Executor, Target
-from offload_disk.runtime.execution.reuse.reuse import Reuse
+from offload_disk.runtime.execution.interception import Interception, Stage
 from offload_disk.runtime.model import methods
 from offload_disk.runtime.model.component import Component
 from offload_disk.runtime.model.watch import COMPILED_CALL
@@ -38,10 +38,9 @@ class Hooks:
         self.component = component
         self.executor = executor
         self.owner = owner
-        self.reuse = Reuse(component, rehook=lambda: self.follow(self._sites))
-        self.reroute: Callable[[ForwardHook], Callable[..., Any] | None] = _as_it_is  # asked at an outermost call
         self.travels = False  # some weights are read or copied in each call
         self._sites: Sequence[Site] = ()
+        self._interceptions: dict[tuple[Stage, int], Interception] = {}  # from the outermost on
         self._methods: list[MethodHook] = []
         self._forwards: dict[int, ForwardHook] = {}
         self._reducers: dict[int, MethodHook] = {}  # of every module that has a hook
@@ -51,18 +50,25 @@ class Hooks:
         hook = vars(module).get("_apply")
         return hook.hooks if isinstance(hook, MethodHook) and hook.module is module else None
 
+    def intercept(self, stage: Stage, order: int, interception: Interception) -> None:
+        self._interceptions = dict(sorted((self._interceptions | {(stage, order): interception}).items()))
+        self.follow(self._sites)
+
     def follow(self, sites: Sequence[Site]) -> None:
-        """Hook the modules of these sites, those through which the model is entered, and the layers to reuse."""
+        """Hook the modules of these sites, those through which the model is entered, and those that are intercepted."""
         root, self._sites = self.component.module, sites
-        resident, reused = self.executor.fetcher.transport.resident_tier, self.reuse.wanted.layers
+        resident, reused = self.executor.fetcher.transport.resident_tier, self.component.reused.layers
         self.travels = any(site.load.tier is not resident and site.path not in reused for site in sites)
-        compiled = {id(block) for block in compiled_blocks(root) if vars(block).get(COMPILED_CALL)}
+        graphs = compiled_blocks(root)
+        compiled = {id(block) for block in graphs if vars(block).get(COMPILED_CALL)}
+        in_graphs = {id(inner) for block in graphs for child in block.children() for inner in child.modules()}
         with self.component.without_detours():
             modules = modules_by_path(root)
         wanted: dict[int, tuple[str, Site | None]] = {id(modules[site.path]): (site.path, site) for site in sites}
         # A model is also entered through methods such as `decode`, which call its children.
         entries = {path: module for path, module in modules.items() if "." not in path and has_forward(module)}
-        for path in (*entries, *(watched := set(self.reuse.watched) & modules.keys())):
+        intercepted = {path for each in self._interceptions.values() for path in each.paths or () if path in modules}
+        for path in (*entries, *(path for path in intercepted if id(modules[path]) not in in_graphs)):
             wanted.setdefault(id(modules[path]), (path, None))
         for key, hook in list(self._forwards.items()):
             outdated = key in compiled and vars(hook.module)[COMPILED_CALL] is not hook
@@ -76,8 +82,11 @@ class Hooks:
                 )
                 hook.install(self._places(hook)[0])
             is_compiled = key in compiled or "_orig_mod" in modules[path]._modules
-            reuse = self.reuse if not path or path in watched else None
-            self._forwards[key].target = Target(self.component, path, site, path in entries, is_compiled, reuse)
+            chains: tuple[list[Any], ...] = [], [], []
+            for (stage, _), (interceptor, paths) in self._interceptions.items():
+                if paths is None or path in paths:
+                    chains[stage].append(interceptor)
+            self._forwards[key].target = Target(self.component, path, site, path in entries, is_compiled, chains)
         if not self._methods:
             self._methods = [self._hook_method(root, name, function) for name, function in _METHODS.items()]
         hooked = {id(root): root} | {key: hook.module for key, hook in self._forwards.items()}
@@ -88,10 +97,9 @@ class Hooks:
 
     def close(self, remove: bool) -> None:
         """Hooks that are not removed stay to refuse later calls."""
-        self._sites, self.reuse = (), Reuse(self.component, rehook=lambda: None)
-        self.reroute, self.travels = _as_it_is, False
+        self._sites, self._interceptions, self.travels = (), {}, False
         for hook in self._forwards.values():
-            hook.target = hook.target._replace(site=None, reuse=None)
+            hook.target = hook.target._replace(site=None, interceptors=((), (), ()))
         if remove:
             for wrapper in (*self._forwards.values(), *self._methods, *self._reducers.values()):
                 wrapper.remove(self._places(wrapper))
@@ -105,10 +113,6 @@ class Hooks:
         if hook.name == "forward":
             return self.component.conventions.forward_places(hook.module)
         return [(vars(hook.module), hook.name)]
-
-
-def _as_it_is(hook: "ForwardHook") -> None:
-    return None
 
 
 def _reduce_without_hooks(component: Component, session: object, method: Callable[..., Any], protocol: int) -> Any:
@@ -211,12 +215,17 @@ class ForwardHook(Wrapper):
     target: Target
 
     def remove(self, places: Sequence[Place]) -> None:
-        self.target = self.target._replace(site=None, reuse=None)
+        self.target = self.target._replace(site=None, interceptors=((), (), ()))
         super().remove(places)
 
-    # The compiler skips this frame and all that its three steps call, and compiles the wrapped `forward`.
+    # The compiler skips these two frames and all that their three steps call, and compiles the wrapped `forward`.
     @torch.compiler.disable(recursive=False, reason=_NOT_TRACEABLE)
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.run(Stage.OUTSIDE, *args, **kwargs)
+
+    @torch.compiler.disable(recursive=False, reason=_NOT_TRACEABLE)
+    def run(self, stage: Stage, /, *args: Any, **kwargs: Any) -> Any:
+        """Go on with a call whose earlier stages are done."""
         compiling = bool(compiler_callback())
         take, enter, leave = _HIDDEN_FROM_COMPILER if compiling else _STEPS
         while (hooks := self.hooks) is not None:
@@ -225,11 +234,11 @@ class ForwardHook(Wrapper):
                 if executor is not hooks.executor:  # the model joined another session meanwhile
                     continue
                 call = executor.turn.calls.get(get_ident())
-                if call is None and not compiling and (instead := hooks.reroute(self)) is not None:
-                    return instead(*args, **kwargs)
+                if stage is Stage.OUTSIDE and call is None and not compiling and (outside := executor.outside(self)):
+                    return outside(*args, **kwargs)
                 depth = len(call.frames) if call else 0
                 try:
-                    forward, args, kwargs = enter(executor, self, args, kwargs, compiling)
+                    forward, args, kwargs = enter(executor, self, stage, args, kwargs, compiling)
                     result = forward(*args, **kwargs)
                     leave(executor, depth, None)
                 except BaseException as error:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from offload_disk.errors import OffloadError
-from offload_disk.plan import Group, Model
+from offload_disk.plan import Group, Model, Reused, compiled_blocks
 from offload_disk.runtime.model import detours, exchange
 from offload_disk.runtime.model.inventory import Inventory, Part, Role, take_inventory
 from offload_disk.runtime.model.repacking import Repacker
@@ -45,6 +45,8 @@ class Component:
         self.table = WeightTable(fetcher, store)
         self.inventory = Inventory()
         self.offloaded = False  # tensors have been exchanged
+        self.reused = Reused()  # the layers that the next plan should make groups of their own
+        self.separable_layers: dict[str, list[Part]] = {}  # those that it can, by their paths
         self._watch: Watch | None = None
         self._planned: tuple[int, Any, Any] = -1, None, None  # the table's moves, the structure and the extents
         self._repacker = Repacker()
@@ -136,11 +138,13 @@ class Component:
         if self._planned[2] != self.inventory.extents():
             return Change.VALUES
         self._watch, self._planned = watch, (self.table.moves, *self._planned[1:])
+        self.separable_layers = self._separable_layers()
         self._children = dict(self.module._modules)
         return Change.NONE
 
     def mark_planned(self) -> None:
         self.training.mark_planned()
+        self.separable_layers = self._separable_layers()
         self._children = dict(self.module._modules)
         self._watch = Watch(self.module, self.conventions)
         structure = self.inventory.structure(), self._watch.structure()
@@ -207,7 +211,26 @@ class Component:
             firsts.setdefault(weight, key)
         ties = {part.name: firsts[part.weight] for part in self.streamable() if firsts[part.weight] != part.name}
         settings = self.settings
-        return Model(name, self.module, settings.grouping, settings.uses, settings.persistence_threshold, sizes, ties)
+        layers = self.reused.layers and self.reused.layers.intersection(self._separable_layers())
+        threshold, reused = settings.persistence_threshold, self.reused._replace(layers=layers)
+        return Model(name, self.module, settings.grouping, settings.uses, threshold, sizes, ties, reused)
+
+    def keep_reused(self, groups: Iterable[Group]) -> None:
+        """Later plans are not asked for the layers that this one has refused."""
+        layers = frozenset(group.members[0].module for group in groups if group.reused)
+        self.reused = Reused(layers, self.reused.result_bytes if layers else 0)
+
+    def _separable_layers(self) -> dict[str, list[Part]]:
+        """Modules without children or tied weights. Compiled blocks cannot have hooks inside."""
+        layers: dict[str, list[Part]] = {}
+        owners: dict[Weight | None, set[str]] = {}
+        for part in () if compiled_blocks(self.module) else self.parts:
+            if (path := part.name.rpartition(".")[0]) and not part.owner._modules:
+                layers.setdefault(path, []).append(part)
+            owners.setdefault(part.weight, set()).add(path)
+        owners.pop(None, None)
+        tied = {path for paths in owners.values() if len(paths) > 1 for path in paths}
+        return {path: parts for path, parts in layers.items() if path not in tied}
 
     def prepare_exchange(self, persisted: set[str]) -> exchange.Exchange:
         """What must be exchanged so that exactly the `persisted` weights and the fixed ones are plain."""
@@ -253,5 +276,5 @@ class Component:
                 self._repacker.replace(self.inventory.outermost, CPU)
                 exchange.rewrap(self.inventory.wrappers, CPU)
         self.inventory, self._watch, self._planned, self._origins = Inventory(), None, (-1, None, None), {}
-        self._children = {}
+        self._children, self.separable_layers = {}, {}
         self.table.close()

@@ -33,7 +33,8 @@ def others_may_compute() -> bool:
     """Whether another thread may be inside a function of torch."""
     frames = sys._current_frames()
     del frames[threading.get_ident()]
-    ours = {each.ident for each in threading.enumerate() if each.name.startswith(_OWN_THREADS)}
+    threads = (each for each in threading.enumerate() if not getattr(each, "uses_weights", False))
+    ours = {each.ident for each in threads if each.name.startswith(_OWN_THREADS)}
     return any(ident not in ours and _may_call_torch(frame) for ident, frame in frames.items())
 
 

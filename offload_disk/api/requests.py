@@ -1,0 +1,132 @@
+"""Turns calls of a pipeline into the scheduler's requests, each with state of its own."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from offload_disk.errors import ArgumentError, OffloadError
+from offload_disk.integrations.pipelines import copy_for_a_call, driven_by, models_of, reset_step_caches, why_not_copied
+from offload_disk.integrations.progress import one_bar
+from offload_disk.integrations.purity import is_call_cache
+from offload_disk.runtime import OffloadedModel
+from offload_disk.runtime.turn import take_all
+from offload_disk.scheduling import Request, RequestQueue, Together, serve_next
+from offload_disk.scheduling.modes import Modes
+from offload_disk.scheduling.values import copied, flatten
+
+Task = Callable[[Any], Any]
+"""Takes the pipeline, or a copy of its own while it runs beside others. It may be started more than once."""
+OnDone = Callable[[int, Any], None]
+"""Gets a call's index, and its result or its exception."""
+
+
+class CallsFailedError(OffloadError):
+    """`results` has each call's result, or its exception."""
+
+    def __init__(self, results: list[Any]) -> None:
+        failed = [index for index, result in enumerate(results) if isinstance(result, Exception)]
+        first = results[failed[0]]
+        super().__init__(
+            f"{len(failed)} of {len(results)} calls failed, and this error's `results` has the outcome of each. "
+            f"calls[{failed[0]}] raised {type(first).__name__}: {first}"
+        )
+        self.results = results
+        self.__cause__ = first
+
+    def __reduce__(self) -> Any:
+        return type(self), (self.results,)
+
+
+def run_many(target: Any, calls: Iterable[Any], together: Together, on_done: OnDone | None) -> list[Any]:
+    check_together(together)
+    if isinstance(calls, Mapping | str) or not isinstance(calls, Iterable):
+        raise ArgumentError(f"run_many takes a list with a dict of keywords for each call, not {type(calls).__name__}.")
+    calls = list(calls)
+    for index, call in enumerate(calls):
+        check_call(call, f"calls[{index}]")
+    results: list[Any] = [None] * len(calls)
+
+    def note(index: int, outcome: Any) -> None:
+        results[index] = outcome
+        if on_done is not None:
+            on_done(index, outcome)
+
+    uses = Counter(key for call in calls for key in stateful_arguments(call))
+    reasons = [why_alone(target, call, together, uses.__getitem__) for call in calls]
+    with one_bar(target, len(calls)):
+        _serve(target, list(zip(map(task_of, calls), reasons, strict=True)), together, note, seeded=False)
+    if on_done is None and any(isinstance(result, Exception) for result in results):
+        raise CallsFailedError(results)
+    return results
+
+
+def run_tasks(target: Any, tasks: Sequence[Task], together: Together, on_done: OnDone, seeded: bool = False) -> None:
+    """`run_many` for the package's own code. Tasks that are `seeded` begin by seeding torch's global generators."""
+    reason = why_not_copied(target)
+    _serve(target, [(task, reason) for task in tasks], together, on_done, seeded)
+
+
+def _serve(
+    target: Any, tasks: Sequence[tuple[Task, str | None]], together: Together, on_done: OnDone, seeded: bool
+) -> None:
+    queue, models = RequestQueue(is_open=False), offloaded_models(target)
+    modes = Modes.now(models[0].device, models[0].streams) if models else Modes.now(torch.device("cpu"), None)
+    for index, (task, reason) in enumerate(tasks):
+        queue.put(Request(partial(start, target, task), partial(on_done, index), modes, reason, seeded))
+    with take_all(model.session.turn for model in models):
+        while queue:
+            serve_next(queue, models, together)
+
+
+def offloaded_models(target: Any) -> list[OffloadedModel]:
+    models = filter(None, map(OffloadedModel.of, models_of(target).values()))
+    return [model for model in dict.fromkeys(models) if not model.closed]
+
+
+def check_together(together: Any) -> None:
+    if together != "auto" and (type(together) is not int or together < 1):
+        raise ArgumentError(f'together must be "auto" or a number of calls from 1 up, not {together!r}.')
+
+
+def check_call(call: Any, name: str) -> None:
+    if not isinstance(call, Mapping):
+        raise ArgumentError(f'{name} must be a dict of keywords, such as {{"prompt": ...}}, not {call!r}.')
+
+
+def stateful_arguments(call: Mapping[str, Any]) -> set[int]:
+    """The `id` of each generator and cache. Calls that have one in common depend on their order."""
+    return {id(leaf) for leaf in flatten(dict(call))[0] if isinstance(leaf, torch.Generator) or is_call_cache(leaf)}
+
+
+def why_alone(target: Any, call: Mapping[str, Any], together: Together, uses: Callable[[int], int]) -> str | None:
+    """`uses` tells how many calls have each of the `stateful_arguments`."""
+    if any(uses(key) > 1 for key in stateful_arguments(call)):
+        return "two of them have the same generator or cache"
+    if together == "auto" and any(map(callable, flatten(dict(call))[0])):
+        return "they have callbacks (give together a number if those keep no state from call to call)"
+    return why_not_copied(target)
+
+
+def task_of(call: Mapping[str, Any]) -> Task:
+    """Pipelines write to the dicts and lists among their arguments, so each start gets copies of them."""
+    call, states = dict(call), dict[torch.Generator, torch.Tensor]()  # as they were when the call was first started
+
+    def run(target: Any) -> Any:
+        for generator in (leaf for leaf in flatten(call)[0] if isinstance(leaf, torch.Generator)):
+            generator.set_state(states.setdefault(generator, generator.get_state()))
+        return target(**copied(call))
+
+    return run
+
+
+def start(target: Any, task: Task, beside_others: bool) -> Any:
+    own = copy_for_a_call(target) if beside_others else target
+    try:
+        with driven_by(own):
+            return task(own)
+    except BaseException:
+        reset_step_caches(target)  # which a pipeline does only when it finishes
+        raise

@@ -1,0 +1,144 @@
+"""`Offload.submit`: requests that arrive at any time, from any thread."""
+
+import math
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import CancelledError, Future
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import torch
+
+from offload_disk.adapters import saved_scales, set_scales
+from offload_disk.api import requests
+from offload_disk.errors import ArgumentError, OffloadError
+from offload_disk.integrations.pipelines import observing_steps
+from offload_disk.locks import fork_safe_lock
+from offload_disk.scheduling import Request, RequestQueue, Together, serve_next
+from offload_disk.scheduling.lockstep import current_worker
+from offload_disk.scheduling.modes import Modes
+from offload_disk.scheduling.values import copied
+
+OnStep = Callable[[int, torch.Tensor], Any]
+
+
+class Submitted(Future[Any]):
+    """The `Future` of a submitted call."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._stop = threading.Event()
+        self._is_claimed: bool | None = None
+
+    def stop(self) -> None:
+        """End the call, whether it waits or runs. Unless it was finished already, `result` raises `CancelledError`."""
+        self.cancel()
+        self._stop.set()
+
+    def _claim(self) -> bool:
+        """Mark it as running, once. False if it was cancelled before that."""
+        if self._is_claimed is None:
+            self._is_claimed = self.set_running_or_notify_cancel()
+        return self._is_claimed
+
+
+class Submissions:
+    """One pipeline's queue, and the thread that serves it for as long as it has requests."""
+
+    def __init__(self, target: Any) -> None:
+        self.together: Together = "auto"
+        self._target = target
+        self._queue = RequestQueue(is_open=True)
+        self._lock = fork_safe_lock()
+        self._thread: threading.Thread | None = None
+        self._unfinished: set[Submitted] = set()
+        self._uses: Counter[int] = Counter()  # of each generator and cache, by unfinished calls
+
+    def submit(self, task: requests.Task | Mapping[str, Any], adapters: Any, on_step: OnStep | None) -> Submitted:
+        """A task that is not a dict of keywords must begin by seeding torch's global generators."""
+        if not (models := requests.offloaded_models(self._target)):
+            raise OffloadError("This offload has been closed.")
+        call = task if isinstance(task, Mapping) else {}
+        run = requests.task_of(copied(dict(call))) if isinstance(task, Mapping) else task
+        future, keys, scales = Submitted(), requests.stateful_arguments(call), _scales(adapters)
+        modes = Modes.now(models[0].device, models[0].streams)
+        with self._lock:
+            self._uses.update(keys)
+            self._unfinished.add(future)
+            request = Request(
+                partial(self._start, future, partial(_observed, run, on_step), modes),
+                partial(self._finish, future, keys),
+                modes,
+                requests.why_alone(self._target, call, self.together, self._uses.__getitem__),
+                seeded=call is not task,
+                setting=scales,
+                apply_setting=nullcontext if scales is None else partial(_scaled, self._target, dict(scales)),
+                stop=future._stop,
+            )
+            self._queue.put(request)
+            if self._thread is None or not self._thread.is_alive():
+                self._thread = threading.Thread(target=self._serve, name="offload-requests")
+                self._thread.start()
+        return future
+
+    def stop_all(self) -> None:
+        """Returns once none is running."""
+        with self._lock:
+            futures, thread = list(self._unfinished), self._thread
+        for future in futures:
+            future.stop()
+        if thread is not None and thread is not threading.current_thread() and current_worker() is None:
+            thread.join()
+
+    def _serve(self) -> None:
+        while True:
+            with self._lock:
+                if (first := self._queue.peek()) is None:
+                    self._thread = None
+                    return
+            try:
+                serve_next(self._queue, requests.offloaded_models(self._target), self.together)
+            except Exception as error:  # the requests that had started have heard of it
+                if self._queue.peek() is first:
+                    self._queue.take().finish(error)
+
+    def _start(self, future: Submitted, task: requests.Task, modes: Modes, beside_others: bool) -> Any:
+        if not future._claim() or future._stop.is_set():
+            raise CancelledError
+        streams = next((model.streams for model in requests.offloaded_models(self._target)), None)
+        with nullcontext() if beside_others else modes.applied(streams):
+            return requests.start(self._target, task, beside_others)
+
+    def _finish(self, future: Submitted, keys: set[int], outcome: Any) -> None:
+        with self._lock:
+            self._uses -= Counter(keys)
+            self._unfinished.discard(future)
+        if future._claim():
+            future.set_exception(outcome) if isinstance(outcome, BaseException) else future.set_result(outcome)
+
+
+def _observed(task: requests.Task, on_step: OnStep | None, pipeline: Any) -> Any:
+    with nullcontext() if on_step is None else observing_steps(pipeline, on_step):
+        return task(pipeline)
+
+
+def _scales(adapters: Any) -> tuple[tuple[str, float], ...] | None:
+    if adapters is None:
+        return None
+    is_mapping = isinstance(adapters, Mapping) and all(isinstance(name, str) for name in adapters)
+    if not is_mapping or not all(isinstance(scale, Real) and math.isfinite(scale) for scale in adapters.values()):
+        raise ArgumentError(f'adapters must map names to scales, such as {{"style": 0.8}}, not {adapters!r}.')
+    return tuple((name, float(scale)) for name, scale in adapters.items())
+
+
+@contextmanager
+def _scaled(target: Any, scales: Mapping[str, float]) -> Iterator[None]:
+    restore = saved_scales(target)
+    set_scales(target, scales)
+    try:
+        yield
+    finally:
+        restore()

@@ -1,0 +1,138 @@
+"""What the runtime offers to the layers above it, for one model."""
+
+import weakref
+from collections.abc import Collection, Hashable, Iterable
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+from torch import nn
+
+from offload_disk.errors import Fallbacks
+from offload_disk.plan import PlacedGroup, Plan, Reused
+from offload_disk.runtime.execution.hooks import Hooks
+from offload_disk.runtime.execution.interception import Interception, Interceptor, Stage
+from offload_disk.runtime.model import versions
+from offload_disk.runtime.model.component import Component
+from offload_disk.runtime.settings import ComponentSettings, Conventions
+from offload_disk.runtime.stats import Counters
+from offload_disk.runtime.transfer.streams import StreamDevice
+
+if TYPE_CHECKING:
+    from offload_disk.runtime.session import Session
+
+
+class Extension(Protocol):
+    """State that a higher layer keeps for a model. Its methods are called with the session lock held."""
+
+    def plan_changed(self, plan: Plan, groups: list[PlacedGroup]) -> None:
+        """`groups` are this model's."""
+
+    def released(self) -> None:
+        """Give back all memory and threads."""
+
+    def compiled(self) -> None:
+        """The model is called under `torch.compile`, so no interceptor runs."""
+
+
+class OffloadedModel:
+    """A model's place in its session. The model keeps it alive through its hooks, and the session does not.
+
+    Whoever calls a method holds the session lock, as an interceptor and an extension always do.
+    """
+
+    def __init__(
+        self, module: nn.Module, settings: ComponentSettings, session: "Session", conventions: Conventions
+    ) -> None:
+        self.session = session
+        self.module = module
+        self.component = Component(module, settings, conventions, session.fetcher)
+        self.hooks = Hooks(self.component, session.executor, self)
+        self.extensions: dict[type, Any] = {}  # each is an `Extension`, under its class
+        self.handle: Any = None  # the API's handle for this model alone
+        self.pipelines: weakref.WeakSet[Any] = weakref.WeakSet()  # the handles of pipelines that hold it
+
+    @staticmethod
+    def of(module: nn.Module) -> "OffloadedModel | None":
+        hooks = Hooks.of(module)
+        return None if hooks is None else hooks.owner
+
+    @property
+    def closed(self) -> bool:
+        return self.component.table.closed
+
+    @property
+    def settings(self) -> ComponentSettings:
+        return self.component.settings
+
+    @property
+    def device(self) -> torch.device:
+        return self.session.settings.device
+
+    @property
+    def streams(self) -> StreamDevice | None:
+        """None where the host computes, or waits for each kernel."""
+        return self.session.fetcher.transport.streams
+
+    @property
+    def counters(self) -> Counters:
+        return self.session.fetcher.counters
+
+    @property
+    def fallbacks(self) -> Fallbacks:
+        return self.session.fallbacks
+
+    @property
+    def is_running(self) -> bool:
+        """Whether a call into any model of its session is open."""
+        return bool(self.session.turn.calls)
+
+    @property
+    def streams_weights(self) -> bool:
+        """Whether each call reads or copies some."""
+        return self.hooks.travels
+
+    def extend(self, extension: Extension) -> None:
+        """It takes the place of an earlier one of its class, and hears of the present plan."""
+        if (earlier := self.extensions.get(type(extension))) is not None:
+            earlier.released()
+        self.extensions[type(extension)] = extension
+        extension.plan_changed(*self.session.plan_of(self))
+
+    def announce(self, inputs: Any) -> None:
+        """The next call will share its read with others. These are the inputs of all, for the device's budget."""
+        self.session.executor.next_inputs = inputs
+
+    def intercept(
+        self, stage: Stage, order: int, interceptor: Interceptor, paths: Collection[str] | None = None
+    ) -> None:
+        """Intercept the calls of these modules, or of all that are hooked. Replaces what had this stage and order."""
+        self.hooks.intercept(stage, order, Interception(interceptor, paths))
+
+    def version(self, path: str = "") -> versions.Version | None:
+        """Of the model's weights, or of one of its `separable_layers`. None while it cannot be told."""
+        return versions.of_layer(self.component, path) if path else versions.of_model(self.component)
+
+    # Layers that are groups of their own, so that a call can do without them
+
+    def reserve(self, reused: Reused) -> None:
+        """Have the next plan give these layers groups of their own, and leave room for their results."""
+        self.component.reused = reused
+        self.session.invalidate_plan()
+
+    def expect(self, paths: Iterable[str], needed: bool) -> None:
+        """Say whether the coming calls of these modules will need their groups, which are only then read ahead."""
+        fetcher = self.session.fetcher
+        loads = {fetcher.prefetcher.loads[key] for key in map(self._key, paths) if key in fetcher.prefetcher.loads}
+        fetcher.turn.change(fetcher.prefetcher.expect, loads, needed)
+
+    def skip(self, path: str) -> None:
+        """Record a call of this module that did not need its group."""
+        fetcher = self.session.fetcher
+        fetcher.turn.change(fetcher.prefetcher.skip, self._key(path))
+
+    def note_call(self, path: str) -> None:
+        """Record a call of a module that the next plan may give a group, so that its place in the order is known."""
+        self.session.fetcher.prefetcher.order.see_aside(self._key(path))
+
+    def _key(self, path: str) -> Hashable:
+        return self.component.table.number, path
