@@ -142,6 +142,12 @@ def test_an_untagged_video_has_the_colours_that_a_player_guesses(size, matrix):
     assert np.abs(first_frame("a.y4m") - GREEN).max() <= 3
 
 
+def test_hdr_is_not_read_as_if_it_were_right():
+    ffmpeg("-f lavfi -i testsrc=32x16:r=5:d=0.4 -vf setparams=color_trc=arib-std-b67 a.mp4")
+    with pytest.warns(OffloadWarning, match="HDR"):
+        read("a.mp4")
+
+
 def test_only_the_wanted_frames_are_decoded(monkeypatch):
     ffmpeg("-f lavfi -i testsrc=32x16:r=10:d=60 -f lavfi -i sine=440:r=8000:d=60 -c:a flac a.mkv")
     converted, convert = [], videos._in_rgb

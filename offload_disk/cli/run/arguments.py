@@ -113,7 +113,8 @@ class Calls:
                 keywords |= self._media.keywords(job, fitted)
             if size := self.request.size or fitted:
                 keywords["width"], keywords["height"] = size
-        if self._has_true_guidance and (keywords.get("true_cfg_scale", inputs["true_cfg_scale"].default) or 0) > 1:
+        true_scale: Any = keywords.get("true_cfg_scale", self.value_of("true_cfg_scale"))
+        if self._has_true_guidance and (true_scale or 0) > 1:
             keywords.setdefault("negative_prompt", _BLANK)
         keywords |= sampling.as_inputs(keywords, pipe, self.interface)
         if "generator" in inputs:

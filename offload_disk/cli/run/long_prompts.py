@@ -38,6 +38,10 @@ def warning_of_cut_prompts(pipe: Any, max_sequence_length: int | None) -> Iterat
                     warnings.warn(message, OffloadWarning, stacklevel=1)
         return call(*args, **kwargs)
 
+    def is_news(record: logging.LogRecord) -> bool:
+        """A pipeline's own notice stays if it cuts the prompt in a way that the tokenizers do not show."""
+        return not said or _OWN_NOTICES.search(str(record.msg)) is None
+
     # A processor holds a tokenizer, which may also be a component by itself.
     found = ((getattr(component, "tokenizer", component), name) for name, component in pipe.components.items())
     tokenizers = {tokenizer: name for tokenizer, name in found if isinstance(tokenizer, PreTrainedTokenizerBase)}
@@ -47,8 +51,8 @@ def warning_of_cut_prompts(pipe: Any, max_sequence_length: int | None) -> Iterat
             encoder = encoder if encoder != name and encoder in pipe.components else "text encoder"
             stack.enter_context(intercepted_by_subclass(tokenizer, "__call__", partial(tokenize, encoder)))
         for handler in (*logging.getLogger("diffusers").handlers, *logging.getLogger("transformers").handlers):
-            handler.addFilter(_is_no_repetition)
-            stack.callback(handler.removeFilter, _is_no_repetition)
+            handler.addFilter(is_news)
+            stack.callback(handler.removeFilter, is_news)
         yield
 
 
@@ -66,7 +70,3 @@ def _left_out(call: Any, text: Any, limit: int, adds_special_tokens: bool) -> st
     )
     rest = " ".join(rest.split())
     return rest if len(rest) <= _MOST_QUOTED else f"{rest[: _MOST_QUOTED // 2]} ... {rest[-_MOST_QUOTED // 2 :]}"
-
-
-def _is_no_repetition(record: logging.LogRecord) -> bool:
-    return _OWN_NOTICES.search(str(record.msg)) is None

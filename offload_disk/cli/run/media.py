@@ -83,7 +83,7 @@ def _read_container(file: Path, reading: Reading, with_frames: bool) -> Clip:
         with av.open(opened, "r") as container:
             streams = [each for each in container.streams.video if not each.disposition & each.disposition.attached_pic]
             if with_frames and streams:
-                _check_picture(streams[0].width * (streams[0].sample_aspect_ratio or 1), streams[0].height)
+                _check_picture(streams[0].width * float(streams[0].sample_aspect_ratio or 1), streams[0].height)
                 video = decode_stream(container, streams[0])
                 frames = _kept_frames(video, reading, file)
         opened.seek(0)

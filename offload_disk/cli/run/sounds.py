@@ -73,8 +73,8 @@ def decode_sound(container: Any, start: float | None = None, seconds: float | No
             placed.append((end, part.to_ndarray()))
             end += part.samples
     samples = np.zeros((min(channels, 2), max(end if last is None else min(end, last), 0)), np.float32)
-    for position, part in placed:
-        visible = part[:, max(-position, 0) : max(samples.shape[1] - position, 0)]
+    for position, block in placed:
+        visible = block[:, max(-position, 0) : max(samples.shape[1] - position, 0)]
         samples[:, max(position, 0) :][:, : visible.shape[1]] = visible / full_scale
     return Sound(samples, rate) if samples.size else None
 
