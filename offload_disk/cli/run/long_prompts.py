@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from offload_disk.cli.run.interception import intercepted_by_subclass
 from offload_disk.errors import OffloadWarning
+from offload_disk.integrations.methods import intercepted_by_subclass
 
 _MOST_QUOTED = 300  # characters
 _OWN_NOTICES = re.compile("input was truncated because|Token indices sequence length is longer")  # of some pipelines

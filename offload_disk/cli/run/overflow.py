@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from offload_disk.cli.run.interception import intercepted, intercepted_by_subclass
 from offload_disk.errors import OffloadError
+from offload_disk.integrations.methods import intercepted, intercepted_by_subclass
 from offload_disk.recipes.recipe import Recipe
 
 _ENCODING_METHODS = {"encode_prompt": "Encoding the prompt", "encode_image": "Encoding the image"}

@@ -10,9 +10,9 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from offload_disk.api import dry_plan, resolve_device
 from offload_disk.cli.run.arguments import Calls
 from offload_disk.cli.run.decoding import check_tiling
-from offload_disk.cli.run.interception import intercepted
 from offload_disk.cli.sweeps import Job
 from offload_disk.errors import ArgumentError, OffloadError
+from offload_disk.integrations.methods import intercepted
 from offload_disk.plan import BudgetError
 from offload_disk.recipes.loading import assemble
 from offload_disk.recipes.skeletons import Skeleton, build_skeletons
