@@ -12,16 +12,17 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from offload_disk.api import run_tasks
 from offload_disk.errors import ArgumentError, OffloadError, OffloadWarning
-from offload_disk.scheduling import batch_size, lockstep
+from offload_disk.runtime import OffloadedModel
+from offload_disk.scheduling import Router, batch_size, lockstep
 from tests.support import denoisers, models
 from tests.support.denoisers import call_of
 from tests.support.loras import lora_for
 from tests.support.offloading import both_levels, stream
 from tests.support.simulated_gpu import simulated_gpu
-from tests.support.twins.encoders import CONFIGS, encoder
 
 pytestmark = pytest.mark.filterwarnings("error::offload_disk.errors.OffloadWarning")
 exhaustive = pytest.mark.exhaustive
@@ -201,22 +202,32 @@ def test_each_call_has_its_own_copy_of_a_dict_that_the_pipeline_writes_to(twins_
     assert as_in_a_loop(twins, make, "auto") < 3
 
 
-def test_an_encoder_that_keeps_positions_serves_one_call_at_a_time(tmp_path):
-    def generate(number, model):
-        inputs = CONFIGS[name][0]()
-        longer = {key: item for key, item in inputs.items() if item.shape == inputs["input_ids"].shape}
-        inputs |= {key: torch.cat([item, item[:, -1:].repeat(1, 3 * number)], 1) for key, item in longer.items()}
-        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
-        inputs["attention_mask"][:, :number] = 0
-        options = dict(max_new_tokens=3, do_sample=False, output_logits=True, return_dict_in_generate=True)
-        return model.generate(**inputs, **options).logits
+def glm_image():
+    rope = dict(rope_type="default", rope_theta=1e4, mrope_section=[2, 1, 1])
+    text = dict(vocab_size=64, vision_vocab_size=32, hidden_size=32, intermediate_size=32, num_hidden_layers=2)
+    text |= dict(num_attention_heads=4, pad_token_id=0, eos_token_id=None, rope_parameters=rope, initializer_range=0.5)
+    return models.build(
+        transformers.GlmImageForConditionalGeneration,
+        text_config=text,
+        vision_config=dict(depth=1, hidden_size=8, num_heads=1, intermediate_size=8, image_size=16),
+        vq_config=dict(embed_dim=8, num_embeddings=8, latent_channels=8),
+        image_token_id=60,
+        image_start_token_id=61,
+        image_end_token_id=62,
+    )
 
-    name, outcomes = "Qwen2_5_VLForConditionalGeneration", {}
-    plain, model = encoder(name), encoder(name)
-    offload, tasks = stream(model, tmp_path), [partial(generate, number) for number in (1, 0)]
+
+def test_an_encoder_that_keeps_positions_serves_one_call_at_a_time(tmp_path):
+    def generate(length, model):
+        prompt, grid = torch.tensor([[*range(1, length), 61]]), torch.tensor([[1, 2, 2]])
+        options = dict(max_new_tokens=4, do_sample=False, output_logits=True, return_dict_in_generate=True)
+        return model.generate(input_ids=prompt, attention_mask=prompt > 0, image_grid_thw=grid, **options).logits
+
+    plain, model, outcomes = glm_image(), glm_image(), {}
+    offload, tasks = stream(model, tmp_path), [partial(generate, length) for length in (6, 3)]
     run_tasks(model, tasks, 2, outcomes.__setitem__)
     torch.testing.assert_close([outcomes[0], outcomes[1]], [task(plain) for task in tasks], rtol=0, atol=0)
-    assert offload.stats().bytes_read
+    assert Router.of(OffloadedModel.of(model)).model.watch.state and offload.stats().bytes_read
 
 
 def set_eps(value):
