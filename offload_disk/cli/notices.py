@@ -25,8 +25,6 @@ _HARMLESS = {
     "diffusers.quantizers.torchao.torchao_quantizer": "Unable to import `torchao` Tensor objects",
     "diffusers.configuration_utils": "are not expected and will be ignored",
     "diffusers.guiders.guider_utils": "experimental feature",
-    "diffusers.loaders.peft": "No LoRA keys associated to",
-    "diffusers.loaders.lora_base": "No LoRA keys associated to",
     "diffusers.models.modeling_utils": "Some weights of|should be kept in float32",
     "diffusers.modular_pipelines.modular_pipeline": "experimental feature|Error in block",
     "diffusers.modular_pipelines.modular_pipeline_utils": "was not created using `ComponentSpec`",
@@ -44,7 +42,6 @@ def quiet_notices() -> None:
         logging.getLogger(name).addFilter(_matters)
     for category in FutureWarning, DeprecationWarning:  # they are for those who call the libraries
         warnings.filterwarnings("ignore", category=category, module=_LIBRARIES)
-    warnings.filterwarnings("ignore", message="Already found a `peft_config` attribute")
 
 
 @contextmanager

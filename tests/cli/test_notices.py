@@ -6,8 +6,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from safetensors.torch import save_file
 
+from offload_disk.cli.notices import warn_of_missing_bf16
 from tests.support import models
 from tests.support.loras import lora_for
 
@@ -22,5 +24,15 @@ def test_a_run_shows_its_bar_and_a_real_warning_and_nothing_else(workplace, requ
     ran = subprocess.run([sys.executable, *shlex.split(line)], env=environment, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
     lines = [line for line in ran.stderr.splitlines() if line.strip() and "step" not in line]
-    assert any("was truncated" in line for line in lines)
-    assert all("was truncated" in line or "sequence length" in line for line in lines), lines
+    assert len(lines) == 1 and "The prompt is too long" in lines[0], lines
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "is_warned"),
+    [((7, 5), torch.bfloat16, True), ((7, 5), torch.float16, False), ((8, 6), torch.bfloat16, False)],
+)
+def test_bf16_on_a_card_without_it_gets_a_warning(capability, dtype, is_warned, monkeypatch, recwarn):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    warn_of_missing_bf16(torch.device("cuda"), [torch.float32, dtype])
+    assert any("--dtype fp16" in str(warning.message) for warning in recwarn) == is_warned

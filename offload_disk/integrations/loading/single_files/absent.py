@@ -67,11 +67,12 @@ def _empty(layer: nn.Module) -> None:
     """The layer keeps its place and its class, by which transformers numbers the hidden states."""
     for name in [*dict(layer.named_children()), *dict(layer.named_parameters(recurse=False))]:
         delattr(layer, name)
-    layer.__class__ = _without_features(type(layer))
+    cls: type = type(layer)
+    layer.__class__ = _without_features(cls)
 
 
 @functools.cache
-def _without_features(cls: type[nn.Module]) -> type[nn.Module]:
+def _without_features(cls: type) -> type:
     return type(f"Absent{cls.__name__}", (cls,), {"forward": NoFeatures.forward})
 
 

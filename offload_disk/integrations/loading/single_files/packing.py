@@ -84,7 +84,8 @@ def packed_weight(format: formats.Format, parts: dict[str, Tensor]) -> Quantized
     if "scale" not in parts:
         raise ValueError("Its weight_scale is missing.")
     shape = format.shape(codes)
-    parts = parts | (_low_bit_parts(format, parts) if isinstance(format, low_bit.LowBit) else _scale(format, parts))
+    checked = _low_bit_parts(format, parts) if isinstance(format, low_bit.LowBit) else _scale(format, parts)
+    parts = {**parts, **checked}
     if ("global_scale" in parts) != isinstance(format, formats.Nvfp4 | formats.TiledNvfp4):
         raise ValueError("nvfp4 has a weight_scale_2, and no other format has.")
     columns = parts.get("column_scale")

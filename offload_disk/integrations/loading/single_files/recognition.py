@@ -99,7 +99,8 @@ def _kind(name: str) -> str:
 
 def _from_gguf(tensor: Tensor, true_shape: Any) -> Tensor:
     """ComfyUI's converter reshapes a weight whose rows do not fit ggml's blocks, and records its `true_shape`."""
-    if (kind := getattr(tensor, "quant_type", None)) is not None:
+    kind: Any = getattr(tensor, "quant_type", None)
+    if kind is not None:
         codes = tensor.as_tensor()  # type: ignore[attr-defined]
         is_plain = kind.name == "BF16"
         tensor = codes.view(torch.bfloat16) if is_plain else QuantizedWeight.of(formats.Gguf(kind), {"codes": codes})
