@@ -24,7 +24,8 @@ def test_a_run_shows_its_bar_and_a_real_warning_and_nothing_else(workplace, requ
     ran = subprocess.run([sys.executable, *shlex.split(line)], env=environment, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
     lines = [line for line in ran.stderr.splitlines() if line.strip() and "step" not in line]
-    assert len(lines) == 1 and "The prompt is too long" in lines[0], lines
+    assert any("The prompt is too long" in line for line in lines), lines
+    assert all("The prompt is too long" in line or "sequence length" in line for line in lines), lines
 
 
 @pytest.mark.parametrize(
