@@ -16,6 +16,8 @@ _LEAST_QUERIES = 16
 class ChunkedQueries(TorchFunctionMode):
     """Keeps the scores of each attention under `limit` bytes."""
 
+    is_internal = True
+
     def __init__(self, limit: int, on_chunked: Callable[[], None]) -> None:
         super().__init__()
         self._limit, self._on_chunked = limit, on_chunked

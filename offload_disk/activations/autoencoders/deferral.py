@@ -112,6 +112,7 @@ def _out_of_place(op: Any) -> Any:
 class Deferral(TorchDispatchMode):
     """Defers the operators that have a rule, from the first convolution or the like that meets a large tensor."""
 
+    is_internal = True
     supports_higher_order_operators = True
 
     def __init__(self, shares: Shares, on_chunked: Callable[[], None]) -> None:
@@ -273,13 +274,26 @@ def _contiguous(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_contiguous() else tensor.clone(memory_format=torch.contiguous_format)
 
 
+def _convolve(arguments: Arguments) -> Tensor:
+    """For a strip of a video, torch's CPU path would pick a slow kernel that copies its input 27 times."""
+    strip, onednn = arguments["input"], torch.backends.mkldnn
+    if type(strip) is Tensor and strip.is_cpu and strip.ndim == 5 and onednn.is_available() and onednn.enabled:
+        is_supported = strip.dtype == torch.float32 or (
+            strip.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        )
+        if is_supported and not arguments["transposed"] and arguments["weight"].dtype == strip.dtype:
+            names = "weight", "bias", "padding", "stride", "dilation", "groups"
+            return torch.mkldnn_convolution(_contiguous(strip), *map(arguments.get, names))
+    return aten.convolution.default(**arguments)
+
+
 def _on_strips(op: Any, template: Arguments, window: Window, output: int) -> Callable[[list[Tensor], int, int], Tensor]:
     def compute(inputs: list[Tensor], start: int, stop: int) -> Tensor:
         arguments = map_leaves(lambda slot: inputs[slot.index], template, _Slot)
         arguments |= window.adjust(arguments, start, stop)
         if op.overloadpacket in (aten.view, aten._unsafe_view):  # A strip has other strides than the whole.
             arguments["self"] = _contiguous(arguments["self"])
-        rows = tensors_in(op(**arguments))[output]
+        rows = _convolve(arguments) if op is aten.convolution.default else tensors_in(op(**arguments))[output]
         return (
             rows
             if rows.shape[window.axis] == stop - start

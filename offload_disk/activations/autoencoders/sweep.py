@@ -9,8 +9,10 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from offload_disk.activations.autoencoders.graph import Node, Store, Strip, with_ancestors
+from offload_disk.io import trim_heap
 
 _MOST_STRIPS = 128
+_WORTH_TRIMMING = 1 << 20
 
 
 def sweep(wanted: Collection[Node], kept: Collection[Node], store: Store, strip_bytes: int) -> None:
@@ -37,6 +39,8 @@ def sweep(wanted: Collection[Node], kept: Collection[Node], store: Store, strip_
                 for value in (*node.inputs, node):
                     if value not in kept:
                         value.release(min(map(_next_row_needed, consumers[value]), default=value.done))
+        if strip_bytes >= _WORTH_TRIMMING:
+            trim_heap()  # Stored strips lie between freed ones, whose pages the process would otherwise keep.
     for node in pending:
         if node in kept:
             node.inputs, node.compute, node.overhead = [], None, 0
