@@ -1,8 +1,28 @@
-"""The package's own threads."""
+"""The package's own threads, and how they wait for each other."""
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from queue import SimpleQueue
+
+
+class Latch:
+    """Like `threading.Event`, but safe under Ctrl-C, which can leave the condition inside an `Event` locked."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._closed = threading.Lock()
+        self._closed.acquire()
+
+    def set(self) -> None:
+        self.is_set = True
+        with suppress(RuntimeError):  # set before
+            self._closed.release()
+
+    def wait(self) -> None:
+        while not self.is_set:
+            if self._closed.acquire(timeout=0.05):
+                self.set()  # lets the next waiter through
 
 
 class BackgroundThread(threading.Thread):
@@ -22,10 +42,10 @@ class JobThread(BackgroundThread):
     def submit(self, job: Callable[[], object]) -> None:
         self._jobs.put(job)
 
-    def stop(self) -> None:
-        """End the thread after the jobs that were submitted so far, and wait for that."""
+    def stop(self, wait: bool = True) -> None:
+        """End the thread after the jobs that were submitted so far."""
         self._jobs.put(None)
-        if threading.current_thread() is not self:  # the garbage collector can run a finalizer on any thread
+        if wait and threading.current_thread() is not self:  # the garbage collector can run a finalizer on any thread
             self.join()
 
     def run(self) -> None:

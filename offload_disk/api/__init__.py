@@ -9,7 +9,6 @@ from offload_disk.api.insight import (
     holds_less_after,
     hook_seconds,
     peak_vram,
-    record_timeline,
     step_plan,
     store_counts,
 )
@@ -17,6 +16,7 @@ from offload_disk.api.installation import install, uninstall
 from offload_disk.api.options import check_options, resolve_device
 from offload_disk.api.requests import run_tasks
 from offload_disk.api.savings import what_was_shared, why_nothing_is_reused
+from offload_disk.api.timeline import record_timeline
 from offload_disk.integrations.loading import low_memory_loading
 
 __all__ = [

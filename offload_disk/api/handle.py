@@ -7,13 +7,13 @@ from typing import Any, Literal
 import torch
 
 from offload_disk.api import requests
+from offload_disk.api.stats import Stats, stats_of
 from offload_disk.api.submitting import OnStep, Submissions, Submitted
 from offload_disk.errors import ArgumentError, OffloadError
 from offload_disk.integrations.pipelines import is_pipeline, models_of
 from offload_disk.plan import Plan, modules_by_path
-from offload_disk.runtime import OffloadedModel, Session, Stats
+from offload_disk.runtime import OffloadedModel, Session, take_all
 from offload_disk.runtime.model import access
-from offload_disk.runtime.turn import take_all
 
 _ATTRIBUTE = "_offload_disk_handle"
 
@@ -38,7 +38,7 @@ class Offload:
 
     def stats(self) -> Stats:
         """What has been read, written and held so far, and which slow paths are in use."""
-        return Stats.total([session.stats() for session in self._sessions()])
+        return stats_of(self._sessions())
 
     def run_many(
         self,

@@ -1,8 +1,6 @@
 """What the commands want to know beyond the public API."""
 
-import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -20,7 +18,6 @@ from offload_disk.runtime.errors import DeviceMemoryError
 from offload_disk.runtime.model.inventory import is_fixed_buffer
 from offload_disk.runtime.transfer.device_memory import DeviceMemory
 from offload_disk.runtime.transfer.streams import stream_module
-from offload_disk.runtime.transfer.timeline import Timeline
 from offload_disk.runtime.transfer.unpacking import typical_slot_bytes
 
 _STALL_THAT_MATTERS = 0.15  # of the run's time
@@ -28,30 +25,17 @@ _FIRST_LOAD_THAT_MATTERS = 0.5  # below this, what limits each step is the more 
 _DEVICE_SHARE = 0.7  # of free memory: a dry run cannot measure the activations
 
 
-@contextmanager
-def record_timeline(offload: Offload, path: str | os.PathLike[str]) -> Iterator[None]:
-    """Write a Perfetto trace of the block, also if it fails."""
-    transport = offload._session.fetcher.transport
-    with open(path, "w") as file:
-        timeline = transport.timeline = Timeline(transport.streams)
-        try:
-            yield
-        finally:
-            transport.timeline = None
-            timeline.write(file)
-
-
 def bottleneck(offload: Offload, seconds: float) -> str:
     """One sentence on what limited a run that took `seconds`, and what would help."""
-    plan, clocks = step_plan(offload), offload._session.fetcher.counters.clocks
-    first_load, streaming = clocks.idle_first_load.seconds, clocks.idle_streaming.seconds
+    plan, counters = step_plan(offload), offload._session.counters
+    first_load, streaming = counters.idle_first_load.seconds, counters.idle_streaming.seconds
     if not plan.bytes_per_step and not plan.bus_bytes_per_step:  # only what runs once has streamed
         first_load, streaming = first_load + streaming, 0.0
     once = min(first_load / seconds, 1.0) if seconds else 0.0
     if once > _FIRST_LOAD_THAT_MATTERS:
         return f"The first load: {once:.0%} of the time went to reading weights, once. More prompts a run would help."
     share = min(streaming / seconds, 1.0) if seconds else 0.0
-    disk, bus = clocks.disk.seconds_for(plan.bytes_per_step), clocks.bus.seconds_for(plan.bus_bytes_per_step)
+    disk, bus = counters.disk.seconds_for(plan.bytes_per_step), counters.bus.seconds_for(plan.bus_bytes_per_step)
     if share >= _STALL_THAT_MATTERS and bus > disk:
         return (
             f"The bus: {share:.0%} of the time went to waiting for {format_size(plan.bus_bytes_per_step)} a step. "
@@ -72,13 +56,13 @@ def _compression_advice(offload: Offload) -> str:
     components = [model.component for model in offload._models().values()]
     if any(component.settings.compress for component in components):
         return ""
-    most_uses = max(component.settings.uses for component in components)
+    has_denoiser = any(component.settings.is_denoiser for component in components)
     copy = plain = compressed = 0
     for component in components:
-        for extent in (weight.value.extent for weight in component.weights()):
+        for extent in (weight.extent for weight in component.weights()):
             nbytes = _compressed_size(extent.dtype, extent.length)
             copy += nbytes if nbytes < extent.length else 0
-            if component.settings.uses == most_uses:
+            if component.settings.is_denoiser or not has_denoiser:
                 plain, compressed = plain + extent.length, compressed + nbytes
     if 10 * compressed >= 9 * plain or not has_fast_decoder(offload._session.fetcher.device):
         return ""
@@ -104,7 +88,7 @@ def step_plan(offload: Offload) -> Plan:
 
 def peak_vram(offload: Offload) -> int | None:
     """The most that torch has taken of the onload device, though "auto" resets torch's own mark. None on the CPU."""
-    devices = [session.fetcher.transport.streams for session in offload._sessions()]
+    devices = [session.fetcher.streams for session in offload._sessions()]
     return max((device.memory.peak_reserved() for device in devices if device), default=None)
 
 
@@ -119,13 +103,13 @@ def holds_less_after(offload: Offload, error: BaseException) -> bool:
 
 def hook_seconds(offload: Offload) -> tuple[float, int]:
     """The calling thread's time in hooks, stalls apart, and the number of binds."""
-    counters = offload._session.fetcher.counters
+    counters = offload._session.counters
     return counters.hook_seconds, counters.binds
 
 
 def store_counts(offload: Offload) -> tuple[int, int]:
     """The number of spill files written, and of syncs."""
-    stores = [model.component.table.store for model in offload._models().values()]
+    stores = [model.component.store for model in offload._models().values()]
     return sum(store.files_written for store in stores), sum(store.syncs for store in stores)
 
 
@@ -144,7 +128,7 @@ def dry_plan(
     owns = {name: options.component_settings(name, model, None) for name, model in components.items()}
     models, fixed, plain_sizes = [], 0, {}
     for name in sorted(
-        components.keys() - set(options.exclude_modules or ()), key=lambda name: (owns[name].position, name)
+        components.keys() - set(options.exclude_modules or ()), key=lambda name: (owns[name].role, name)
     ):
         model, own = components[name], owns[name]
         staying = {id(buffer) for buffer in model.buffers() if is_fixed_buffer(buffer)}
@@ -158,8 +142,12 @@ def dry_plan(
         if own.compress:
             sizes = {key: _compressed_size(weights[key].dtype, nbytes) for key, nbytes in sizes.items()}
         fixed += sum(buffer.nbytes for key, buffer in model.named_buffers() if key not in weights)
-        reused = likely_reused(model) if later_step and own.uses > 1 else Reused()
-        models.append(Model(name, model, own.grouping, own.uses, own.persistence_threshold, sizes, ties, reused))
+        reused = likely_reused(model) if later_step and own.is_denoiser else Reused()
+        models.append(
+            Model(
+                name, model, own.grouping, own.role.calls_per_generation, own.persistence_threshold, sizes, ties, reused
+            )
+        )
     on_device = settings.max_device_memory
     if on_device == "auto":
         on_device = None if on_cpu else int(DeviceMemory(device, stream_module(device)).available() * _DEVICE_SHARE)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from offload_disk.errors import ArgumentError
-from offload_disk.integrations.pipelines import default_block_modules, default_excluded_inputs, duty_of
+from offload_disk.integrations.pipelines import default_block_modules, default_excluded_inputs, role_of
 from offload_disk.io import total_memory
 from offload_disk.plan import Grouping, parse_size
 from offload_disk.runtime import Budget, ComponentSettings, SessionSettings
@@ -106,12 +106,10 @@ class Options:
         """`name` is the model's in its pipeline, or empty."""
         blocks = default_block_modules(model) if self.block_modules is None else self.block_modules
         inputs = default_excluded_inputs(model) if self.exclude_kwargs is None else self.exclude_kwargs
-        duty = duty_of(model, name)
         return ComponentSettings(
             name=name or type(model).__name__,
             grouping=Grouping(self.offload_type, self.num_blocks_per_group, blocks),
-            uses=duty.uses,
-            position=duty.position,
+            role=role_of(model, name),
             disk_path=disk_path,
             persistence_threshold=self.persistence_threshold,
             stage_checkpoint=self.stage_checkpoint,

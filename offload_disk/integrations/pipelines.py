@@ -6,22 +6,16 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
 from offload_disk.errors import ArgumentError
 from offload_disk.integrations.methods import intercepted_by_subclass
-
-_TYPICAL_STEPS = 30
+from offload_disk.runtime import Role
 
 _driving: ContextVar[Any] = ContextVar("driving", default=None)
-
-
-class Duty(NamedTuple):
-    position: int  # lower runs earlier in a generation
-    uses: float  # calls in one generation
 
 
 def is_pipeline(target: Any) -> bool:
@@ -37,16 +31,16 @@ def models_of(target: Any) -> dict[str, nn.Module]:
     return {name: _uncompiled(item) for name, item in target.components.items() if isinstance(item, nn.Module)}
 
 
-def duty_of(model: nn.Module, name: str) -> Duty:
-    """A first guess from the model's interface. The order is learned; `uses` decides who gets memory first."""
+def role_of(model: nn.Module, name: str) -> Role:
+    """A first guess from the model's interface. The real order of the calls is learned later."""
     if callable(getattr(model, "decode", None)) and not hasattr(model, "get_input_embeddings"):
-        return Duty(2, 1)
+        return Role.DECODER
     parameters = inspect.signature(type(model).forward).parameters
     if any("timestep" in parameter for parameter in parameters) or name.startswith(("transformer", "unet")):
-        return Duty(1, _TYPICAL_STEPS)
+        return Role.DENOISER
     if name in ("safety_checker", "vocoder"):
-        return Duty(3, 1)
-    return Duty(0, 1) if name or hasattr(model, "get_input_embeddings") else Duty(1, _TYPICAL_STEPS)
+        return Role.POSTPROCESSOR
+    return Role.ENCODER if name or hasattr(model, "get_input_embeddings") else Role.DENOISER
 
 
 def schedules_of(pipelines: Iterable[Any]) -> list[torch.Tensor]:

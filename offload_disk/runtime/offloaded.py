@@ -1,7 +1,7 @@
 """What the runtime offers to the layers above it, for one model."""
 
 import weakref
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -9,13 +9,15 @@ from torch import nn
 
 from offload_disk.errors import Fallbacks
 from offload_disk.plan import PlacedGroup, Plan, Reused
+from offload_disk.runtime.counters import Counters
 from offload_disk.runtime.execution.hooks import Hooks
 from offload_disk.runtime.execution.interception import Interception, Interceptor, Stage
 from offload_disk.runtime.model import versions
 from offload_disk.runtime.model.component import Component
+from offload_disk.runtime.model.inventory import Part
 from offload_disk.runtime.settings import ComponentSettings, Conventions
-from offload_disk.runtime.stats import Counters
 from offload_disk.runtime.transfer.streams import StreamDevice
+from offload_disk.runtime.turn import Turn
 
 if TYPE_CHECKING:
     from offload_disk.runtime.session import Session
@@ -71,11 +73,15 @@ class OffloadedModel:
     @property
     def streams(self) -> StreamDevice | None:
         """None where the host computes, or waits for each kernel."""
-        return self.session.fetcher.transport.streams
+        return self.session.fetcher.streams
 
     @property
     def counters(self) -> Counters:
-        return self.session.fetcher.counters
+        return self.session.counters
+
+    @property
+    def lock(self) -> Turn:
+        return self.session.turn
 
     @property
     def fallbacks(self) -> Fallbacks:
@@ -84,12 +90,25 @@ class OffloadedModel:
     @property
     def is_running(self) -> bool:
         """Whether a call into any model of its session is open."""
-        return bool(self.session.turn.calls)
+        return bool(self.lock.calls)
 
     @property
     def streams_weights(self) -> bool:
         """Whether each call reads or copies some."""
         return self.hooks.travels
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.component.parts)
+
+    @property
+    def may_have_changed(self) -> bool:
+        """Whether its weights may no longer be as the plan knows them."""
+        return self.component.may_have_changed
+
+    def wrapper_tensors(self) -> list[Any]:
+        """Its quantized weights that are made of inner tensors."""
+        return [holder.get(key) for holder, key in self.component.inventory.wrappers]
 
     def extend(self, extension: Extension) -> None:
         """It takes the place of an earlier one of its class, and hears of the present plan."""
@@ -114,6 +133,16 @@ class OffloadedModel:
 
     # Layers that are groups of their own, so that a call can do without them
 
+    @property
+    def separable_layers(self) -> Mapping[str, Sequence[Part]]:
+        """The tensors of each layer that a plan can give a group of its own, by path."""
+        return self.component.separable_layers
+
+    @property
+    def reserved(self) -> Reused:
+        """What `reserve` has asked for, less what a plan has refused."""
+        return self.component.reused
+
     def reserve(self, reused: Reused) -> None:
         """Have the next plan give these layers groups of their own, and leave room for their results."""
         self.component.reused = reused
@@ -121,18 +150,15 @@ class OffloadedModel:
 
     def expect(self, paths: Iterable[str], needed: bool) -> None:
         """Say whether the coming calls of these modules will need their groups, which are only then read ahead."""
-        fetcher = self.session.fetcher
-        loads = {fetcher.prefetcher.loads[key] for key in map(self._key, paths) if key in fetcher.prefetcher.loads}
-        fetcher.turn.change(fetcher.prefetcher.expect, loads, needed)
+        self.lock.change(self.session.prefetcher.expect, map(self._key, paths), needed)
 
     def skip(self, path: str) -> None:
         """Record a call of this module that did not need its group."""
-        fetcher = self.session.fetcher
-        fetcher.turn.change(fetcher.prefetcher.skip, self._key(path))
+        self.lock.change(self.session.prefetcher.skip, self._key(path))
 
     def note_call(self, path: str) -> None:
         """Record a call of a module that the next plan may give a group, so that its place in the order is known."""
-        self.session.fetcher.prefetcher.order.see_aside(self._key(path))
+        self.session.prefetcher.note_possible_use(self._key(path))
 
     def _key(self, path: str) -> Hashable:
         return self.component.table.number, path

@@ -13,6 +13,7 @@ from threading import get_ident
 from typing import Protocol
 
 from offload_disk.io.platform.pages import set_inherited
+from offload_disk.runtime.counters import Counters
 from offload_disk.runtime.model.arrivals import watch_assignments
 from offload_disk.runtime.model.component import Component
 from offload_disk.runtime.tensors.savers import check_savers
@@ -27,12 +28,10 @@ _COLLECT_FROM_BYTES = 64 << 20
 
 class OpenSession(Protocol):
     turn: Turn
+    counters: Counters
 
     @property
     def components(self) -> list[Component]: ...
-
-    def load(self) -> tuple[int, int]:
-        """The number of its components, and the bytes that it holds."""
 
     def after_fork(self) -> None: ...
 
@@ -63,18 +62,21 @@ def remove_session(session: OpenSession) -> None:
         _saver_checks.pop()()
 
 
+def _components() -> list[Component]:
+    return [component for session in list(_sessions) for component in session.components]
+
+
 def _sources() -> list[object]:
     """The files and the memory that hold the weights of all offloaded models."""
-    components = [component for session in list(_sessions) for component in session.components]
-    return [part.weight.value.extent.source for component in components for part in component.parts if part.weight]
+    weights = (part.weight for component in _components() for part in component.parts)
+    return [weight.extent.source for weight in weights if weight is not None]
 
 
 def collect_dropped_models() -> None:
     """A model and its hooks refer to each other, so a dropped one keeps its slots, files and threads until a full
     collection, and Python seldom runs one in a process as large as torch's."""
-    loads = [session.load() for session in _sessions]
-    components, nbytes = sum(count for count, _ in loads), sum(nbytes for _, nbytes in loads)
-    if nbytes >= _COLLECT_FROM_BYTES or components >= _COLLECT_FROM_COMPONENTS:
+    nbytes = sum(counters.host.now + counters.device.now for counters in [each.counters for each in _sessions])
+    if nbytes >= _COLLECT_FROM_BYTES or len(_components()) >= _COLLECT_FROM_COMPONENTS:
         gc.collect()
 
 
@@ -90,7 +92,8 @@ def _before_fork() -> None:
     storages = kept_storages()
     for session in list(_sessions):
         for component in session.components if get_ident() in session.turn.calls else ():
-            bound = component.table.aliases.in_state(State.BOUND).values()
+            aliases = component.table.aliases
+            bound = [alias for alias in list(aliases.values()) if alias.state is State.BOUND]
             storages += [alias.tensor.untyped_storage() for alias in bound if alias.tensor.is_cpu]
     _inherited[:] = [(storage.data_ptr(), storage.nbytes()) for storage in storages]
     set_inherited(_inherited, True)

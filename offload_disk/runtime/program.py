@@ -28,7 +28,7 @@ class Program:
 
 
 def extents_of(component: Component, group: Group) -> tuple[Extent, ...]:
-    return tuple(dict.fromkeys(weight.value.extent for weight in component.weights(group)))
+    return tuple(dict.fromkeys(weight.extent for weight in component.weights(group)))
 
 
 def make_program(
@@ -86,7 +86,7 @@ def _sites(component: Component, loads: Mapping[Group, Load]) -> list[Site]:
     for group, load in loads.items():
         for member in group.members:
             parts = component.streamable(member.weights)
-            extents = [(part, part.weight.value.extent) for part in parts if part.weight is not None]
+            extents = [(part, part.weight.extent) for part in parts if part.weight is not None]
             entries = [Entry(part.holder, part.key, e, load.layout.index[e], part.cls) for part, e in extents]
             site = Site((component.table.number, member.module), member.module, load, entries)
             sites.setdefault(id(modules[member.module]), site)
@@ -99,7 +99,7 @@ def _seed(sites: Iterable[tuple[Component, Sequence[Site]]]) -> dict[Hashable, H
     seed: dict[Hashable, Hashable] = {}
     for index, (component, own) in enumerate(runs):
         keys = [site.key for site in own]
-        following = own if component.settings.uses > 1 else runs[(index + 1) % len(runs)][1]
+        following = own if component.settings.is_denoiser else runs[(index + 1) % len(runs)][1]
         seed |= dict(pairwise([*keys, following[0].key]))
         seed |= dict(pairwise([*map(Backward, reversed(keys)), keys[0]]))
     return seed

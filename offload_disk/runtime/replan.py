@@ -16,13 +16,13 @@ from offload_disk.runtime.execution.hooks import Hooks
 from offload_disk.runtime.interrupts import uninterrupted
 from offload_disk.runtime.model.arrivals import expect_arrivals
 from offload_disk.runtime.model.component import Component
-from offload_disk.runtime.model.inventory import Role
+from offload_disk.runtime.model.inventory import Kind
 from offload_disk.runtime.program import Program, extents_of, make_program
 from offload_disk.runtime.settings import SessionSettings
 from offload_disk.runtime.transfer.fetcher import Fetcher
 from offload_disk.runtime.transfer.layout import GroupLayout
+from offload_disk.runtime.weights import spilling
 from offload_disk.runtime.weights.table import Weight
-from offload_disk.runtime.weights.writeback import Policy, note_unspilled
 from offload_disk.store.runs import read_unit
 
 _COMPRESSED_SHARE = 64
@@ -43,7 +43,7 @@ class Replan:
     def run(self, favoured: Callable[[str], frozenset[str]]) -> Program:
         """`favoured` gives the modules of each component that get memory first."""
         for component in self._components.values():
-            plain = [p for p in component.parts if p.weight is None and p.role in (Role.STREAMABLE, Role.PARKED)]
+            plain = [p for p in component.parts if p.weight is None and p.kind in (Kind.STREAMABLE, Kind.PARKED)]
             component.add_weights(plain, component.inventory)
         plan = self._plan(favoured)
         while self._store(plan):  # in a file, the padding differs
@@ -74,10 +74,10 @@ class Replan:
 
     def _plan(self, favoured: Callable[[str], frozenset[str]]) -> Plan:
         models = [replace(each.describe(name), favoured=favoured(name)) for name, each in self._components.items()]
-        sources = {weight.value.extent.source for each in self._components.values() for weight in each.weights()}
+        sources = {weight.extent.source for each in self._components.values() for weight in each.weights()}
         demand = Demand(
-            fixed=self._bytes(Role.FIXED, Role.OPAQUE),
-            parked=self._bytes(Role.PARKED),
+            fixed=self._bytes(Kind.FIXED, Kind.OPAQUE),
+            parked=self._bytes(Kind.PARKED),
             read_unit=max([BLOCK, *map(read_unit, sources)]),
             footprint=cache(self._footprint),
             widened=self._widened_bytes,
@@ -85,15 +85,15 @@ class Replan:
         return plan_within(models, self._settings, self._budgets, demand)
 
     def _footprint(self, group: Group) -> Footprint:
-        values = {weight.value.extent: weight.value for weight in self._weights(group)}
+        values = {weight.extent: weight.value for weight in self._weights(group)}
         return self._transport.footprint(GroupLayout([value.narrowed_extent() for value in values.values()]))
 
     def _widened_bytes(self, group: Group) -> int:
         values = (weight.value for weight in self._weights(group))
         return sum(value.nbytes for value in values if value.casts and value.casts != value.lossy_casts)
 
-    def _bytes(self, *roles: Role) -> int:
-        parts = (part for component in self._components.values() for part in component.parts if part.role in roles)
+    def _bytes(self, *kinds: Kind) -> int:
+        parts = (part for component in self._components.values() for part in component.parts if part.kind in kinds)
         return sum({id(part.tensor): part.nbytes for part in parts}.values())
 
     def _weights(self, group: Group) -> list[Weight]:
@@ -114,23 +114,24 @@ class Replan:
         )
         spills = bool(on_disk or settings.disk_path or settings.compress or self._settings.max_host_memory is not None)
         nbytes = sum(weight.value.narrowed_extent().length for weight in weights)
-        table.set_policy(Policy(spills, nbytes, self._budgets.host))
+        spilling.configure(table, spills, nbytes, self._budgets.host)
         before = [weight.value for weight in weights]
         try:
-            plain = table.compressible(on_disk + resident) if settings.compress else []
+            plain = spilling.compressible(table, on_disk + resident) if settings.compress else []
             if sum(weight.value.narrowed_extent().length for weight in plain) * _COMPRESSED_SHARE > nbytes:
-                table.compress(weights)  # all, so that the file does not depend on the budgets and is found again
+                # All of them, so that the file does not depend on the budgets and a later run finds it again.
+                spilling.compress(table, weights)
                 return True
-            table.store_casts(on_disk + resident)
-            table.spill(on_disk + (self._weights_in(plan, name, Tier.DEVICE) if spills else []))
+            spilling.store_casts(table, on_disk + resident)
+            spilling.spill(table, on_disk + (self._weights_in(plan, name, Tier.DEVICE) if spills else []))
             if settings.stage_checkpoint is not False:
                 force = bool(settings.stage_checkpoint)
-                table.stage(on_disk + (resident if force else []), force)
-            table.reclaim()
+                spilling.stage(table, on_disk + (resident if force else []), force)
+            spilling.reclaim(table)
         except OffloadError as error:
             if self._strict:
                 raise
-            note_unspilled(table.store, error)
+            spilling.note_unspilled(table, error)
         return any(weight.value is not value for weight, value in zip(weights, before, strict=True))
 
     def _drop_residents(self, plan: Plan) -> None:
@@ -146,7 +147,7 @@ class Replan:
             for name, component in self._components.items():
                 component.keep_reused(_groups(plan, name, Tier.DISK, Tier.HOST))
                 self._hooks[component].follow(sites[component])
-                component.table.follow(weight.value.extent for weight in self._weights_in(plan, name, Tier.ROWS))
+                component.table.by_row = frozenset(weight.extent for weight in self._weights_in(plan, name, Tier.ROWS))
                 component.mark_planned()
                 expect_arrivals(component)
         self._fetcher.follow(plan, program.loads, program.seed)
@@ -163,19 +164,20 @@ class Replan:
             if placed.tier is not Tier.PERSISTED
         ]
         for component in self._components.values():
-            batches.append(([p.weight for p in component.parts if p.weight and p.role is Role.PARKED], False))
+            batches.append(([p.weight for p in component.parts if p.weight and p.kind is Kind.PARKED], False))
         batches = [([weight for weight in weights if weight.value.in_memory], pins) for weights, pins in batches]
-        pinned = (weight.value.extent for weights, pins in batches if pins for weight in weights)
+        pinned = (weight.extent for weights, pins in batches if pins for weight in weights)
         with self._transport.room_for_staging(plan, pinned):
             for weights, pins in batches:
-                if extents := dict.fromkeys(weight.value.extent for weight in weights):
+                if extents := dict.fromkeys(weight.extent for weight in weights):
                     weights[0].table.relocate(self._transport.keep_in_ram(extents, pins), weights)
 
     def _account(self, plan: Plan) -> None:
         counters = self._fetcher.counters
         parts = [part for component in self._components.values() for part in component.parts]
         plain = sum({id(part.tensor): part.nbytes for part in parts if part.weight is None}.values())
-        in_ram = sum(e.length for e in {p.weight.value.extent for p in parts if p.weight and p.weight.value.in_memory})
+        values = (part.weight.value for part in parts if part.weight)
+        in_ram = sum(extent.length for extent in {value.extent for value in values if value.in_memory})
         counters.device.fix(0 if plan.on_cpu else plain)
         counters.host.fix(in_ram + (plain if plan.on_cpu else 0))
         from_disk = sum(placed.nbytes for placed in plan.groups if placed.tier is Tier.DISK)
@@ -190,7 +192,7 @@ class Replan:
 def _by_distinct_name(components: Iterable[Component]) -> Mapping[str, Component]:
     """In the order in which they run."""
     named: dict[str, Component] = {}
-    for component in sorted(components, key=lambda component: component.settings.position):
+    for component in sorted(components, key=lambda component: component.settings.role):
         name, count = component.settings.name, 1
         while name in named:
             name = f"{component.settings.name}_{(count := count + 1)}"

@@ -17,6 +17,7 @@ from offload_disk.plan import BudgetError, PlacedGroup, Plan
 from offload_disk.runtime import process
 from offload_disk.runtime.activity import Activity
 from offload_disk.runtime.budgets import Budgets, host_budget
+from offload_disk.runtime.counters import Counters, phase
 from offload_disk.runtime.device_budget import DeviceBudget
 from offload_disk.runtime.errors import DeviceMemoryError, GraphCaptureError
 from offload_disk.runtime.execution.calls import Executor
@@ -24,13 +25,12 @@ from offload_disk.runtime.execution.inputs import tensors_in
 from offload_disk.runtime.interrupts import uninterrupted
 from offload_disk.runtime.model.component import Change, Component
 from offload_disk.runtime.offloaded import OffloadedModel
-from offload_disk.runtime.profiling import phase
 from offload_disk.runtime.program import Program
 from offload_disk.runtime.replan import Replan
 from offload_disk.runtime.settings import ComponentSettings, SessionSettings
-from offload_disk.runtime.stats import Counters, Stats
 from offload_disk.runtime.transfer.fetcher import Fetcher
 from offload_disk.runtime.turn import take_all
+from offload_disk.runtime.weights import commits
 from offload_disk.runtime.weights.memory import CPU, plain_mode
 from offload_disk.store import Store
 
@@ -42,8 +42,8 @@ class Session:
         self.fallbacks = Fallbacks()
         engine = open_engine(settings.io_backend, path=engine_path, fallbacks=self.fallbacks)
         self.fetcher = Fetcher(settings.device, engine, self.fallbacks, settings.pin_residents)
-        self.turn = self.fetcher.turn
-        self.executor = Executor(self.fetcher, self)
+        self.turn, self.counters, self.prefetcher = self.fetcher.turn, self.fetcher.counters, self.fetcher.prefetcher
+        self.executor = Executor(self.prefetcher, self.turn, self.counters, self)
         self.device_budget: DeviceBudget | None = None
         self.closed = False
         self._engine_path = engine_path
@@ -68,29 +68,11 @@ class Session:
     def spare_host_bytes(self) -> int | None:
         return None if self._host_budget is None else self._host_budget - self._program.plan.host_bytes
 
-    def load(self) -> tuple[int, int]:
-        return len(self._models), self.fetcher.counters.host.now + self.fetcher.counters.device.now
-
-    def stats(self) -> Stats:
-        counters, stores = self.fetcher.counters, list(self._stores)
-        return Stats(
-            bytes_read=counters.bytes_read
-            + self.fetcher.engine.bytes_dropped
-            + sum(store.bytes_read for store in stores),
-            bytes_written=counters.bytes_written + sum(store.bytes_written for store in stores),
-            stall_seconds=counters.clocks.idle_seconds,
-            prefetch_hits=counters.prefetch_hits,
-            prefetch_misses=counters.prefetch_misses,
-            stand_in_reads=counters.stand_in_reads,
-            peak_device_bytes=counters.device.peak,
-            peak_host_bytes=counters.host.peak,
-            io_backend=self.fetcher.engine.name,
-            fallbacks=self.fallbacks.messages,
-            results_reused=counters.results_reused,
-            passes_shared=counters.passes_shared,
-            passes_discarded=counters.passes_discarded,
-            bytes_mapped=counters.bytes_mapped,
-        )
+    def disk_bytes(self) -> tuple[int, int]:
+        """The bytes that were read and written so far, by the transport and by the models' stores."""
+        tallies: list[Counters | Store] = [self.counters, *self._stores]
+        read = self.fetcher.engine.bytes_dropped + sum(each.bytes_read for each in tallies)
+        return read, sum(each.bytes_written for each in tallies)
 
     # Models join and leave
 
@@ -164,15 +146,13 @@ class Session:
             if settings.io_backend not in (self.settings.io_backend, engine.name):
                 engine = open_engine(settings.io_backend, path=self._engine_path, fallbacks=self.fallbacks)
             if engine is not self.fetcher.engine or settings.pin_residents != self.settings.pin_residents:
-                old = self.fetcher.engine
                 self.fetcher.restart(engine, settings.pin_residents)
-                self.fetcher.counters.bytes_read += 0 if old is engine else old.bytes_dropped
                 for component in self.components:
                     component.table.join(self.fetcher)
             self.settings, self._planned_for = settings, None
 
     def _resolve_budgets(self) -> None:
-        streams, counters = self.fetcher.transport.streams, self.fetcher.counters
+        streams, counters = self.fetcher.streams, self.counters
         if self.settings.max_device_memory != "auto" or streams is None:
             self.device_budget = None
         elif self.device_budget is None:
@@ -191,13 +171,13 @@ class Session:
         model.session, model.hooks.executor = self, self.executor
         model.component.join(self.fetcher, settings)
         self._models[model], self._planned_for = None, None
-        if (store := model.component.table.store) not in self._stores:
-            self._stores[store] = weakref.finalize(model, _retire_store, self._stores, store, self.fetcher.counters)
+        if (store := model.component.store) not in self._stores:
+            self._stores[store] = weakref.finalize(model, _retire_store, self._stores, store, self.counters)
             self._stores[store].atexit = False
 
     def _forget(self, model: OffloadedModel) -> None:
         self._models.pop(model, None)
-        if finalizer := self._stores.get(model.component.table.store):
+        if finalizer := self._stores.get(model.component.store):
             finalizer()
         self._planned_for = None
 
@@ -217,7 +197,8 @@ class Session:
 
     def plan_of(self, model: OffloadedModel) -> tuple[Plan, list[PlacedGroup]]:
         """The plan as it was last made, and the model's groups in it."""
-        plan, name = self._program.plan, self._program.names.get(model.component.table.number)
+        table, plan = model.component.table, self._program.plan
+        name = self._program.names.get(table.number)
         return plan, [placed for placed in plan.groups if placed.component == name]
 
     def invalidate_plan(self) -> None:
@@ -245,7 +226,7 @@ class Session:
         if change is Change.NONE:
             return
         self._planned_for = None
-        self.fetcher.prefetcher.stop()
+        self.prefetcher.stop()
         replan = Replan((model.hooks for model in models), self.fetcher, self.settings, self._budgets(), strict)
         self._program = (replan.patch(self._program) if change is Change.VALUES else None) or replan.run(
             self._activity.favoured
@@ -263,8 +244,7 @@ class Session:
 
     def _take_writes(self) -> None:
         for component in self.components:
-            if component.table.aliases.of:
-                component.table.take_writes()
+            commits.take_writes(component.table)
 
     # Calls
 
@@ -285,18 +265,18 @@ class Session:
             )
         self.turn.change(self.fetcher.begin_call)
         self._take_writes()
-        component.table.end_exposures()
+        commits.end_exposures(component.table)
         name = self._program.names.get(component.table.number, "")
         if self._activity.see((name, path), self._program.plan):
             self._planned_for = None
         if budget is not None:
             entry, size = (component.table.number, path), tuple(tensor.numel() for tensor in tensors_in(inputs))
-            busy = component.settings.uses >= max(other.settings.uses for other in self.components)
+            busy = component.settings.is_denoiser or not any(other.settings.is_denoiser for other in self.components)
             if budget.adapt(entry, size, busy, self._program.plan.device_bytes):
                 self._planned_for = None
         if component.may_have_changed or self._planned_for != len(self._models):
             self.update_plan(strict=False)
-        if component.settings.uses > 1:
+        if component.settings.is_denoiser:
             self.step_plan = self._program.plan
         if budget is not None and budget.begin(entry, size, self._program.plan.device_bytes):
             self.turn.change(transport.allocate_planned)
@@ -313,23 +293,22 @@ class Session:
         if budget is not None:
             budget.end(finished=error is None)
         holds_less = budget is not None and out_of_memory and budget.ran_out()
-        held = self.fetcher.counters.device.now
+        held = self.counters.device.now
         if out_of_memory or isinstance(error, OffloadError | KeyboardInterrupt | SystemExit):
-            self.turn.change(self.fetcher.reset)  # no read goes on, and no slot is kept, for a call that may never come
+            self.turn.change(self.prefetcher.reset)  # the next call may never come, so keep no read and no slot
         if out_of_memory and not isinstance(error, DeviceMemoryError):
             raise DeviceMemoryError.of(self.settings.device, held, holds_less) from error
 
     def after_fork(self) -> None:
         self.turn.after_fork()
         self.executor.abandon()
-        tables = [component.table for component in self.components]
-        usable = self.settings.device == CPU and self.fetcher.transport.streams is None
+        usable = self.settings.device == CPU and self.fetcher.streams is None
         self.fetcher.after_fork(usable)
         self._planned_for = None
         if not usable:
             self.closed = self._lost_in_fork = True
-            for table in tables:
-                table.abandon()
+            for component in self.components:
+                component.table.closed = True  # refuses every use, and touches no memory
 
 
 def _retire_store(stores: dict[Store, Any], store: Store, counters: Counters) -> None:

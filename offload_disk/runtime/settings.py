@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from enum import IntEnum
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -11,6 +12,21 @@ from torch import nn
 from offload_disk.plan import Grouping
 
 Budget = int | Literal["auto"] | None
+_TYPICAL_STEPS = 30
+
+
+class Role(IntEnum):
+    """What a model does in a generation. The roles run in this order."""
+
+    ENCODER = 0
+    DENOISER = 1
+    DECODER = 2
+    POSTPROCESSOR = 3
+
+    @property
+    def calls_per_generation(self) -> int:
+        """A guess, by which the plan decides which model gets memory first."""
+        return _TYPICAL_STEPS if self is Role.DENOISER else 1
 
 
 @dataclass(frozen=True)
@@ -29,8 +45,7 @@ class SessionSettings:
 class ComponentSettings:
     name: str
     grouping: Grouping
-    uses: float  # calls in one generation
-    position: int  # components with a lower one run earlier in a generation
+    role: Role
     disk_path: Path | None = None
     persistence_threshold: int | None = None
     stage_checkpoint: bool | None = None
@@ -40,11 +55,11 @@ class ComponentSettings:
 
     @property
     def is_denoiser(self) -> bool:
-        return self.uses > 1
+        return self.role is Role.DENOISER
 
     @property
     def is_encoder(self) -> bool:
-        return not self.is_denoiser and self.position == 0
+        return self.role is Role.ENCODER
 
 
 class Conventions(Protocol):

@@ -35,11 +35,11 @@ class Baton:
 
 
 class Turn:
-    def __init__(self, rebuild: Callable[[], None]) -> None:
+    def __init__(self) -> None:
         self.number = next(_numbers)  # whoever needs several turns takes them in this order
         self.calls: dict[int, Any] = {}  # by thread, the calls into a model that have not returned
         self.baton: Baton | None = None  # while the turn is lent
-        self._rebuild = rebuild
+        self.rebuild: Callable[[], None] = lambda: None  # recovers from an exception inside `change`
         self._lock: Any = threading.RLock()
         self._changing = False
         self._dirty = False
@@ -94,7 +94,7 @@ class Turn:
         try:
             self._changing = True
             if self._dirty:
-                self._rebuild()
+                self.rebuild()
                 self._dirty = False
             return function(*args)
         except BaseException:

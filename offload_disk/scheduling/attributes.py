@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from offload_disk.runtime.execution.hooks import Wrapper
+from offload_disk.runtime import Wrapper
 from offload_disk.runtime.torch_private import global_forward_hooks
 from offload_disk.scheduling.values import SCALARS, is_plain_tensor
 

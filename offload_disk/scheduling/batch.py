@@ -208,7 +208,7 @@ class Batch:
 
     def _admit(self, entries: dict[Worker, _Entry]) -> list[Worker]:
         """Encoders go first, so that a new request catches up. Then the oldest request, until it meets the others."""
-        waiting = sorted(entries, key=lambda worker: (entries[worker].model.offloaded.settings.position, worker.rank))
+        waiting = sorted(entries, key=lambda worker: (entries[worker].model.offloaded.settings.role, worker.rank))
         model, modes = entries[waiting[0]].model, entries[waiting[0]].modes
         workers = [worker for worker in waiting if entries[worker].model is model and entries[worker].modes == modes]
         nbytes = max(size_of(entries[worker].inputs) for worker in workers)

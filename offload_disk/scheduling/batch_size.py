@@ -28,7 +28,7 @@ class BatchSize:
         return max(min(self.count, self._room_for(nbytes)), 1) if self._adapts else self.count
 
     def idle_seconds(self) -> float:
-        return self._model.counters.clocks.idle_streaming.seconds
+        return self._model.counters.idle_streaming.seconds
 
     def learn(self, calls: int, nbytes: int, idle: float, seconds: float) -> None:
         """From so many calls that went through a denoiser together."""

@@ -63,5 +63,5 @@ class EncoderResults:
         return changed
 
     def _room(self) -> int:
-        room, spare = sum(part.nbytes for part in self._model.offloaded.component.parts) // _SHARE, self._spare_bytes()
+        room, spare = self._model.offloaded.nbytes // _SHARE, self._spare_bytes()
         return room if spare is None else min(room, spare + self.cache.nbytes)

@@ -90,7 +90,7 @@ class LayerResults:
         streamed = (Tier.DISK,) if plan.on_cpu else (Tier.DISK, Tier.HOST)
         # While anything of the model streams, a resident layer counts too: its memory goes to one that does.
         streams = any(placed.tier in streamed or placed.group.reused for placed in groups)
-        planned, cause = self._offloaded.component.reused, self._why_not()
+        planned, cause = self._offloaded.reserved, self._why_not()
         layers = self._find_layers() if streams and not cause else {}
         if layers.keys() != self._layers.keys():
             self._discovered = None
@@ -240,7 +240,7 @@ class LayerResults:
 
     def _learn(self, running: _Running) -> None:
         """Choose the layers from a pass that has precomputed, and the room that their results need."""
-        if self._offloaded.component.may_have_changed and not self._tried_again:  # a quantizer's first call, say
+        if self._offloaded.may_have_changed and not self._tried_again:  # a quantizer's first call, say
             self._tried_again = True
             self._precomputed.pop(running.call.conditions, None)
             return
@@ -377,7 +377,7 @@ class LayerResults:
 
     def _find_layers(self) -> dict[str, int]:
         layers = {}
-        for path, parts in self._offloaded.component.separable_layers.items():
+        for path, parts in self._offloaded.separable_layers.items():
             offloaded = sum(part.nbytes for part in parts if part.weight is not None)
             in_memory = sum(part.tensor.numel() for part in parts if part.weight is None)
             if self._model.libraries.is_pure_layer(parts[0].owner) and (

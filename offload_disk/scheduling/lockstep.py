@@ -2,7 +2,7 @@
 
 Each call has a *worker* with a thread of its own, and only one worker runs at a time. A worker waits before a hooked
 module that no other is in, and again before it leaves one, so the module's weights stay bound until all have used them.
-The thread that made the lock-step is the first worker. It holds the session locks, and lends them to the one that runs.
+The thread that made the lock-step is the first worker. It holds the session locks, and delegates them to the one that runs.
 """
 
 import threading
@@ -13,9 +13,8 @@ from enum import Enum, auto
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from offload_disk.runtime import Call, Proceed
+from offload_disk.runtime import Baton, Call, Proceed, take_all
 from offload_disk.runtime.interrupts import uninterrupted
-from offload_disk.runtime.turn import Baton, take_all
 from offload_disk.scheduling.model import SharedModel
 from offload_disk.scheduling.modes import Modes, RandomState
 from offload_disk.scheduling.threads import Threads
@@ -114,7 +113,7 @@ class Lockstep:
         self, models: Sequence[SharedModel], threads: Threads, on_draw: Callable[[Worker], None] | None = None
     ) -> None:
         """`on_draw` hears of a worker that has changed the global generators, before the next one runs."""
-        self._locks = {model.offloaded.session.turn for model in models}
+        self._locks = {model.offloaded.lock for model in models}
         self._threads = threads
         self._on_draw = on_draw
         self._device, self._streams = models[0].offloaded.device, models[0].offloaded.streams

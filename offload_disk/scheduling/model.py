@@ -59,7 +59,7 @@ class SharedModel:
         """Of its attributes, its code and its weights. No call may be open."""
         attributes, version = self._current_attributes(), self.offloaded.version()
         assert version is not None
-        options = [settings_of(holder.get(key)) for holder, key in self.offloaded.component.inventory.wrappers]
+        options = list(map(settings_of, self.offloaded.wrapper_tensors()))
         context: Any = attributes.description, self.libraries.process_state(), version.stored, options
         fingerprint = Fingerprint([*version.in_memory, *attributes.tensors], context)
         vars(fingerprint)["attributes"] = attributes  # the description names objects by `id`, so they must live on

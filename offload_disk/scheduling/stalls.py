@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-from offload_disk.runtime.stats import Counters
+from offload_disk.runtime.counters import Counters
 
 _Result = TypeVar("_Result")
 
@@ -64,10 +64,10 @@ class Stalls:
             return True
         if call.passes == 1:
             return False
-        bus_seconds = self._counters.clocks.bus.seconds_for(now.bytes_copied - before.bytes_copied)
+        bus_seconds = self._counters.bus.seconds_for(now.bytes_copied - before.bytes_copied)
         moving = max(now.disk_seconds - before.disk_seconds, bus_seconds)
         return not self._estimates or moving >= call.seconds / call.passes
 
     def _read(self) -> _Reading:
-        clocks = self._counters.clocks
-        return _Reading(clocks.idle_streaming.seconds, clocks.disk.seconds, self._counters.bytes_copied)
+        counters = self._counters
+        return _Reading(counters.idle_streaming.seconds, counters.disk.seconds, counters.bytes_copied)

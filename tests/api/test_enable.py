@@ -160,7 +160,7 @@ def test_a_budget_keeps_residents_and_release_gives_them_back(tmp_path):
 
     assert [read_by_a_step(), read_by_a_step()] == [BLOCKS, 4]
     offload.release()
-    assert offload._session.fetcher.counters.host.now == 0
+    assert offload._session.counters.host.now == 0
     assert [read_by_a_step(), read_by_a_step()] == [BLOCKS, 4]
     assert offload.stats().peak_host_bytes <= 6 * BLOCK_BYTES
 

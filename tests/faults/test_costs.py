@@ -13,7 +13,7 @@ from torch import nn
 import offload_disk
 from offload_disk.cli.run.summary import summarize
 from offload_disk.io import File
-from offload_disk.runtime.weights import writeback
+from offload_disk.runtime.weights import spilling
 from offload_disk.store import compaction
 from tests.support.forking import in_forked_child
 from tests.support.routes import WIDTH
@@ -65,7 +65,7 @@ def test_experts_that_are_chosen_anew_cost_at_most_twice_their_bytes_by_the_kern
 @pytest.mark.parametrize("source", ["checkpoint", "spill file"])
 def test_editing_every_weight_under_a_small_budget_writes_the_model_once(tmp_path, monkeypatch, source):
     monkeypatch.setattr(compaction, "MIN_DEAD_BYTES", 0)
-    monkeypatch.setattr(writeback, "SMALL", BLOCK_BYTES)  # each weight fills the backlog
+    monkeypatch.setattr(spilling, "SMALL", BLOCK_BYTES)  # each weight fills the backlog
     model, plain = mapped(Stack(80), tmp_path) if source == "checkpoint" else Stack(80), Stack(80)
     options = {"persistence_threshold": 0, "max_host_memory": 8 * BLOCK_BYTES, "offload_to_disk_path": tmp_path}
     with closing(offload_disk.enable_group_offload(model, "cpu", **options)) as offload:

@@ -114,7 +114,7 @@ def test_on_a_device_every_tier_holds_compressed_bytes(rig, device, host, tiers)
     assert_same_steps(model, plain)
     assert offload.stats().peak_device_bytes <= offload.plan.device_bytes
     assert offload.stats().peak_host_bytes <= offload.plan.host_bytes + 4096
-    counters = offload._session.fetcher.counters
+    counters = offload._session.counters
     model()
     copied = counters.bytes_copied
     for _ in range(10):

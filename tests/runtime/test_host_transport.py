@@ -67,7 +67,7 @@ def test_a_large_cached_file_is_mapped_and_no_more_of_it_than_the_slots_hold(tmp
 def test_the_route_follows_the_page_cache_both_ways(tmp_path, reads):
     with on_route("mapped"):
         case = Case("direct", tmp_path, blocks=12)
-        held = case.offload._session.fetcher.counters.host
+        held = case.offload._session.counters.host
 
         def never_both(module, args):
             address, arena = module.weight.data_ptr(), case.offload._session.fetcher.transport._arena
@@ -107,7 +107,7 @@ def test_weights_that_are_kept_after_forward_stay_true_and_their_slots_come_back
         misses = case.offload.stats().prefetch_misses
         case.check()
     assert case.offload.stats().prefetch_misses == misses
-    assert case.offload._session.fetcher.counters.host.now <= case.offload.plan.host_bytes
+    assert case.offload._session.counters.host.now <= case.offload.plan.host_bytes
 
 
 def test_nested_groups_of_any_sizes_stay_within_the_plan(tmp_path):

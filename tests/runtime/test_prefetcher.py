@@ -9,13 +9,13 @@ from offload_disk.alignment import BLOCK
 from offload_disk.errors import Fallbacks
 from offload_disk.io import open_engine
 from offload_disk.plan import Tier
-from offload_disk.runtime.stats import Counters
+from offload_disk.runtime.counters import Counters
 from offload_disk.runtime.transfer.host import HostTransport
 from offload_disk.runtime.transfer.layout import GroupLayout
 from offload_disk.runtime.transfer.load import Load
-from offload_disk.runtime.transfer.order import Order
 from offload_disk.runtime.transfer.prefetcher import Prefetcher
 from offload_disk.runtime.transfer.ring import Ring
+from offload_disk.runtime.turn import Turn
 from offload_disk.store import Extent, Store
 
 pytestmark = pytest.mark.filterwarnings("ignore:No slot was free")
@@ -34,7 +34,7 @@ def make(tmp_path_factory):
         extents = store.spill({name: Extent.of(tensor) for name, tensor in tensors.items()})
 
         def make(slots=2, residents=()):
-            prefetcher = Prefetcher(transport := HostTransport(engine, Counters(), Fallbacks()), Order())
+            prefetcher = Prefetcher(transport := HostTransport(engine, Counters(), Fallbacks()), Turn())
             for key, extent in enumerate(extents.values()):
                 prefetcher.loads[key] = Load(
                     str(key), GroupLayout([extent]), Tier.HOST if key in residents else Tier.DISK

@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from offload_disk.errors import OffloadWarning
-from offload_disk.runtime.clocks import Stopwatch
+from offload_disk.runtime.counters import Stopwatch
 from offload_disk.runtime.transfer.host import HostTransport
 from offload_disk.scheduling import passes
 from tests.support import denoisers, models
@@ -108,7 +108,7 @@ def test_auto_shares_only_while_a_step_waits(twins_of, monkeypatch):
 )
 def test_auto_stops_sharing_when_it_gains_nothing(twins_of, monkeypatch, idle, disk, shared):
     twins, before, steps = twins_of(small, share_passes="auto"), set(threading.enumerate()), []
-    clocks = twins.offload._session.fetcher.counters.clocks
+    clocks = twins.offload._session.counters
     slow = {clocks.idle_streaming: idle, clocks.disk: disk}
 
     def wait(transport, transfer, wait=HostTransport.wait):

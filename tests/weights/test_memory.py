@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from offload_disk.runtime.tensors.stand_in import StandIn
-from offload_disk.runtime.weights import writeback
+from offload_disk.runtime.weights import spilling
 from offload_disk.store import writer
 from tests.support.models import noise
 from tests.support.pairs import Net
@@ -48,7 +48,7 @@ def test_changed_weights_leave_ram_before_the_next_call(make_pair, change, monke
 
 
 def test_changing_every_weight_writes_each_once(make_pair, monkeypatch):
-    monkeypatch.setattr(writeback, "_LEAST_BACKLOG", 0)  # as for a model of gigabytes
+    monkeypatch.setattr(spilling, "_LEAST_BACKLOG", 0)  # as for a model of gigabytes
     pair = make_pair("checkpoint-block", lambda: Net(width=128, blocks=64))
     model_bytes = sum(weight.nbytes for weight in pair.plain.parameters())
     for rounds in (1, 2):

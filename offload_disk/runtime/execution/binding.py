@@ -22,6 +22,7 @@ from offload_disk.runtime.tensors.stand_in import StandIn
 from offload_disk.runtime.torch_private import DisableTorchFunctionSubclass, make_subclass
 from offload_disk.runtime.transfer.load import Load
 from offload_disk.runtime.transfer.ring import Discount, Views
+from offload_disk.runtime.weights import commits
 from offload_disk.runtime.weights.aliases import Alias, State
 from offload_disk.runtime.weights.memory import copy_of, plain_mode
 from offload_disk.runtime.weights.reading import reloader
@@ -82,7 +83,7 @@ class Binding:
         with DisableTorchFunctionSubclass():
             for entry in site.entries:
                 stand_in = entry.holder.get(entry.key)
-                if isinstance(stand_in, StandIn) and stand_in._weight.table is table:
+                if isinstance(stand_in, StandIn) and stand_in._table is table:
                     self._add(entry, stand_in, views, compiled)
             self._stamp = self._take_stamp()
         self._attributes = list(map(vars, self._stand_ins))
@@ -91,14 +92,14 @@ class Binding:
     def _add(self, entry: Entry, stand_in: StandIn, views: Views, compiled: bool) -> None:
         weight, recording = stand_in._weight, torch.is_grad_enabled()
         if weight.state is not State.STORED:
-            self._table.take_writes([weight])
-            self._table.end_exposure(weight)
+            commits.take_writes(self._table, [weight])
+            self._table.aliases.end_exposure(weight)
         if weight in self._aliases:
             base = self._aliases[weight].tensor
         elif (loaded := weight.loaded) is not None:
             base = loaded
         else:
-            base = _finish(weight, views.tensors[entry.index] if weight.value.extent is entry.extent else None)
+            base = _finish(weight, views.tensors[entry.index] if weight.extent is entry.extent else None)
             self._places[weight] = (None, entry.index) if base is views.tensors[entry.index] else (Views([base]), 0)
             self._aliases[weight] = Alias(State.BOUND, base, base._version)
         # A quantizer's backward keeps views of its weight, so it is left the stand-in, which serves the slot.
@@ -108,7 +109,7 @@ class Binding:
             self._indices.append(entry.index)
         cls = UNWATCHED.get(entry.cls, entry.cls) if compiled else entry.cls
         if recording:
-            tensor = as_used(stand_in, weight.name, stand_in.view_of(base), cls)
+            tensor = as_used(stand_in, stand_in.view_of(base), cls)
         else:
             tensor = make_subclass(cls, stand_in.view_of(base), stand_in.requires_grad)
         tensor.__dict__ = stand_in.__dict__
@@ -129,11 +130,11 @@ class Binding:
             and self._generation == self._table.generation
             and self._modules_hold(self._stand_ins)
             and all(map(is_, map(vars, self._stand_ins), self._attributes))  # `swap_tensors` exchanges these
-            and self._table.aliases.of.keys().isdisjoint(self._aliases)
+            and self._aliases.keys().isdisjoint(self._table.aliases.keys())
         )
 
     def install(self) -> None:
-        self._table.bind(self._aliases)
+        self._table.aliases.update(self._aliases)
         deque(map(setitem, self._holders, self._keys, self._tensors), 0)
 
     def save_references(self) -> SavingReferences:
@@ -154,7 +155,7 @@ class Binding:
 
     def abandon(self) -> None:
         self.put_back()
-        self._table.unbind(self._aliases)
+        self._table.aliases.remove(self._aliases)
 
     def remove(self, views: Views, in_doubt: bool) -> None:
         """Put the stand-ins back and store what `forward` wrote. Safe to call again after an interrupt.
@@ -166,16 +167,16 @@ class Binding:
         with DisableTorchFunctionSubclass():
             stamp = self._take_stamp()
             if self._discount is not None and stamp == self._stamp and not views.held():
-                self._table.unbind(self._aliases)
+                self._table.aliases.remove(self._aliases)
                 return
             self._discount = None
             self._store_changes(stamp)
             turn_into_stand_ins(self._tensors, self._stand_ins)
-        self._table.unbind(self._aliases)
+        self._table.aliases.remove(self._aliases)
         self._tensors, self._aliases = [], {}
         for weight, (own, index) in self._places.items():
             if not in_doubt and (own or views).holders(index):
-                self._table.keep(weight, own or views, index)
+                self._table.aliases.keep(weight, own or views, index)
         self._places = {}
 
     def _modules_hold(self, tensors: Sequence[torch.Tensor]) -> bool:
@@ -200,7 +201,7 @@ class Binding:
                 self._table.note_change(moved=False)
         for weight, alias in self._aliases.items():  # written through a stand-in that was left in place
             if alias.written and weight not in installed:
-                self._table.commit_written(weight, alias.tensor)
+                commits.commit_written(weight, alias.tensor)
 
 
 def _finish(weight: Weight, stored: torch.Tensor | None) -> torch.Tensor:
@@ -220,10 +221,10 @@ def _store(stand_in: StandIn, tensor: torch.Tensor, written: bool, moved: bool) 
     table, base = weight.table, weight.loaded
     if casts and not written and stand_in._whole:
         for dtype in casts:
-            weight = table.cast(weight, dtype)
+            weight = commits.cast(weight, dtype)
     elif moved or base is None or (tensor.shape, tensor.dtype) != (stand_in.shape, stand_in.dtype):
-        table.commit_written(weight := table.add(weight.name, weight.value), tensor)
+        commits.commit_written(weight := table.add(weight.name, weight.value), tensor)
     else:
-        table.commit_written(weight, base)
+        commits.commit_written(weight, base)
     if weight is not stand_in._weight:
         stand_in.point_to(weight)

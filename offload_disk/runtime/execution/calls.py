@@ -11,18 +11,19 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from offload_disk.errors import OffloadError
+from offload_disk.runtime.counters import Counters, Track, phase
 from offload_disk.runtime.execution.binding import Binding, Site, binding_for
 from offload_disk.runtime.execution.inputs import moved
 from offload_disk.runtime.execution.interception import Interceptor, Proceed, Stage, chained
 from offload_disk.runtime.model.component import Component
 from offload_disk.runtime.model.methods import Planner
-from offload_disk.runtime.profiling import phase
 from offload_disk.runtime.tensors.backward import SavingReferences
 from offload_disk.runtime.torch_private import backward_uses_threads, in_backward, set_backward_uses_threads
-from offload_disk.runtime.transfer.fetcher import Fetcher
 from offload_disk.runtime.transfer.load import Transfer
+from offload_disk.runtime.transfer.prefetcher import Prefetcher
 from offload_disk.runtime.transfer.ring import Views
-from offload_disk.runtime.transfer.timeline import Track
+from offload_disk.runtime.turn import Turn
+from offload_disk.runtime.weights import commits
 
 _TRIES = 2
 """How often the end of a frame is tried, since Ctrl-C or a full disk may stop it, before its writes are given up."""
@@ -87,9 +88,10 @@ class Call:
 class Executor:
     """Runs the calls of one session. The frames of one site, of whichever calls, share its transfer and its binding."""
 
-    def __init__(self, fetcher: Fetcher, session: CallWatcher) -> None:
-        self.fetcher = fetcher
-        self.turn = fetcher.turn
+    def __init__(self, prefetcher: Prefetcher, turn: Turn, counters: Counters, session: CallWatcher) -> None:
+        self.prefetcher = prefetcher
+        self.turn = turn
+        self._counters = counters
         self.session = session
         self.next_inputs: Any = None  # of all the calls that are about to share a read
 
@@ -113,7 +115,7 @@ class Executor:
             if opens:  # a frame without weights keeps the plan as it is
                 self.turn.change(self._begin, hook.target._replace(site=None), compiling)
             return _intercepted(hook, Stage.UNBOUND, partial(hook.run, Stage.BOUND)), args, kwargs
-        counters = self.fetcher.counters
+        counters = self._counters
         start, waited = time.perf_counter(), counters.wait_seconds
         self.turn.change(phase, "bind", self._begin, hook.target, compiling)
         counters.hook_seconds += time.perf_counter() - start - (counters.wait_seconds - waited)
@@ -131,7 +133,7 @@ class Executor:
             raise
         if not depth:
             self._end_call(call, error)
-        self.fetcher.counters.hook_seconds += time.perf_counter() - start
+        self._counters.hook_seconds += time.perf_counter() - start
 
     def abandon(self) -> None:
         """Put the stand-ins back without touching a slot, which a forked child does not have."""
@@ -147,11 +149,11 @@ class Executor:
             start = time.perf_counter()
             if target.is_entry and not self._is_open(component):  # else its bound weights would look like changes
                 self.turn.change(component.look_for_changes)
-            self.fetcher.counters.hook_seconds += time.perf_counter() - start
+            self._counters.hook_seconds += time.perf_counter() - start
             if not self.turn.calls:
                 inputs, self.next_inputs = self.next_inputs or (args, kwargs), None
                 self.session.before_call(component, target.path, inputs)
-        device, excluded = self.fetcher.device, component.settings.exclude_kwargs
+        device, excluded = component.table.device, component.settings.exclude_kwargs
         kwargs = {key: item if key in excluded else moved(item, device) for key, item in kwargs.items()}
         return moved(args, device), kwargs
 
@@ -159,7 +161,7 @@ class Executor:
         return any(frame.component is component for call in self.turn.calls.values() for frame in call.frames)
 
     def _begin(self, target: Target, compiling: bool) -> None:
-        calls, fetcher, site, table = self.turn.calls, self.fetcher, target.site, target.component.table
+        calls, site, table = self.turn.calls, target.site, target.component.table
         recording = torch.is_grad_enabled()
         if (call := calls.get(get_ident())) is None:
             call = calls[get_ident()] = Call()
@@ -171,20 +173,19 @@ class Executor:
             return
         if compiling := compiling or target.is_compiled:
             _refuse_freezing()
-        if table.aliases.recently_kept:
-            table.take_recent_writes()
+        commits.take_recent_writes(table)
         if (sharer := self._other_frame_of(frame)) is not None and sharer.bound is not None:
             binding, _ = frame.bound = sharer.bound
         else:
-            frame.transfer, views = fetcher.acquire(site.key, site.load)
+            frame.transfer, views = self.prefetcher.acquire(site.key, site.load)
             binding, _ = frame.bound = binding_for(site, table, views, compiling), views
             binding.install()
         if recording and SavingReferences.needed():
             frame.saving = binding.save_references()
             frame.saving.__enter__()
-        if sharer is None and (timeline := fetcher.transport.timeline):
-            frame.started = timeline.now()
-        fetcher.counters.binds += 1
+        if sharer is None and self._counters.timeline is not None:
+            frame.started = self.prefetcher.transport.now()
+        self._counters.binds += 1
 
     def _end(self, call: Call, in_doubt: bool) -> None:
         """Each step is done once, so that this can be called again after an error in it."""
@@ -202,11 +203,11 @@ class Executor:
         frame.bound = None
         transfer, frame.transfer = frame.transfer, None
         if transfer is not None:
-            if (table := frame.component.table).aliases.recently_kept:
-                table.take_recent_writes()
-            if frame.started and (timeline := self.fetcher.transport.timeline):
-                timeline.add(Track.COMPUTE, transfer.load.name, frame.started, timeline.now())
-            self.fetcher.prefetcher.release(transfer)
+            commits.take_recent_writes(frame.component.table)
+            if frame.started:
+                ended = self.prefetcher.transport.now()
+                self._counters.add_span(Track.COMPUTE, transfer.load.name, frame.started, ended)
+            self.prefetcher.release(transfer)
         call.frames.pop()
 
     def _other_frame_of(self, frame: Frame) -> Frame | None:

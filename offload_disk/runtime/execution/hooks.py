@@ -15,13 +15,14 @@ from offload_disk.runtime.execution.calls import Executor, Target
 from offload_disk.runtime.execution.interception import Interception, Stage
 from offload_disk.runtime.model import methods
 from offload_disk.runtime.model.component import Component
+from offload_disk.runtime.model.state_dict import state_dict
 from offload_disk.runtime.model.watch import COMPILED_CALL
 from offload_disk.runtime.torch_private import compiler_callback
 
 Place = tuple[dict[str, Any], str]
 _METHODS: dict[str, Callable[..., Any]] = {
     "_apply": methods.apply,
-    "state_dict": methods.state_dict,
+    "state_dict": state_dict,
     "load_state_dict": methods.load_state_dict,
     "_replicate_for_data_parallel": methods.replicate,
 }
@@ -57,7 +58,8 @@ class Hooks:
     def follow(self, sites: Sequence[Site]) -> None:
         """Hook the modules of these sites, those through which the model is entered, and those that are intercepted."""
         root, self._sites = self.component.module, sites
-        resident, reused = self.executor.fetcher.transport.resident_tier, self.component.reused.layers
+        transport = self.executor.prefetcher.transport
+        resident, reused = transport.resident_tier, self.component.reused.layers
         self.travels = any(site.load.tier is not resident and site.path not in reused for site in sites)
         graphs = compiled_blocks(root)
         compiled = {id(block) for block in graphs if vars(block).get(COMPILED_CALL)}
@@ -233,7 +235,8 @@ class ForwardHook(Wrapper):
             with take(executor):
                 if executor is not hooks.executor:  # the model joined another session meanwhile
                     continue
-                call = executor.turn.calls.get(get_ident())
+                calls = executor.turn.calls
+                call = calls.get(get_ident())
                 if stage is Stage.OUTSIDE and call is None and not compiling and (outside := executor.outside(self)):
                     return outside(*args, **kwargs)
                 depth = len(call.frames) if call else 0

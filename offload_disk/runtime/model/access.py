@@ -11,7 +11,7 @@ from offload_disk.errors import ArgumentError
 from offload_disk.runtime.model.transaction import all_or_nothing
 from offload_disk.runtime.tensors.stand_in import StandIn
 from offload_disk.runtime.tensors.wrappers import is_wrapper, map_inner
-from offload_disk.runtime.weights import reading
+from offload_disk.runtime.weights import commits, reading, spilling
 from offload_disk.runtime.weights.memory import CPU, is_dense, plain_mode
 from offload_disk.runtime.weights.table import Weight, WeightTable
 from offload_disk.runtime.weights.value import Value
@@ -40,11 +40,11 @@ def write(changes: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
                 in_place.append((tensor, new.detach().to(tensor.device, copy=True)))
         with all_or_nothing((tensor, True) for tensor, _ in pairs):
             for table, pending in values.items():
-                table.commit_together(pending)
+                commits.commit_together(table, pending)
             for tensor, new in in_place:
                 tensor.copy_(new)
         for table in values:
-            table.reclaim()
+            spilling.reclaim(table)
 
 
 def _inner_pairs(weight: Any, new: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
@@ -63,7 +63,7 @@ def _new_value(stand_in: StandIn, new: torch.Tensor, pending: Mapping[Weight, Va
     weight, old = stand_in._weight, stand_in._weight.value
     if isinstance(new, StandIn):
         new = new.mapped()
-    if stand_in._whole and weight.table.policy.spills and new.stride() == stand_in.stride() and is_dense(new):
+    if stand_in._whole and weight.table.spills and new.stride() == stand_in.stride() and is_dense(new):
         source = new.as_subclass(torch.Tensor).resolve_conj().resolve_neg()  # written from where it lies
         return Value(replace(Extent.of(source.cpu()), phase=old.phase), old.phase)
     if stand_in._whole:

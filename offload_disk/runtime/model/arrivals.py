@@ -18,11 +18,11 @@ from torch.nn.modules.module import (
 from offload_disk.errors import OffloadError
 from offload_disk.runtime.model import exchange
 from offload_disk.runtime.model.component import Component
-from offload_disk.runtime.model.inventory import Role
+from offload_disk.runtime.model.inventory import Kind
 from offload_disk.runtime.tensors.stand_in import StandIn
 from offload_disk.runtime.torch_private import DisableTorchFunctionSubclass
+from offload_disk.runtime.weights import spilling
 from offload_disk.runtime.weights.memory import plain_mode
-from offload_disk.runtime.weights.writeback import note_unspilled
 from offload_disk.store import is_borrowed
 
 
@@ -57,12 +57,12 @@ def _on_assignment(module: nn.Module, name: str, new: nn.Module | nn.Parameter |
         return
     arrivals = _by_module[module]
     component = arrivals.component()
-    if component is None or component.table.closed or not component.table.policy.spills:
+    if component is None or component.table.closed or not component.table.spills:
         return
-    turn = component.table.fetcher.turn
+    turn, backlog = component.table.lock, component.table.backlog
     with turn.if_free() as has_turn:
         # Only the earlier arrivals leave: this one is not in the model yet, and its maker may still be filling it.
-        if has_turn and not turn.calls and arrivals.nbytes >= component.table.policy.backlog_bytes:
+        if has_turn and not turn.calls and arrivals.nbytes >= backlog.limit:
             arrivals.nbytes = 0
             turn.change(_spill_arrivals, component)
     if isinstance(new, nn.Module):
@@ -75,9 +75,9 @@ def _prepare_for_reducer(wrapped: nn.Module) -> None:
     """DDP is about to hold the parameters that are trained, which from then on cannot be exchanged."""
     for component in {_by_module[module].component() for module in wrapped.modules() if module in _by_module}:
         if component is not None and not component.table.closed:
-            with component.table.turn():
-                if not component.table.fetcher.turn.calls:
-                    component.table.fetcher.turn.change(component.begin_training)
+            with component.table.locked():
+                if not (lock := component.table.lock).calls:
+                    lock.change(component.begin_training)
 
 
 def _has_memory(tensor: torch.Tensor) -> bool:
@@ -87,14 +87,14 @@ def _has_memory(tensor: torch.Tensor) -> bool:
 def _spill_arrivals(component: Component) -> None:
     table, inventory = component.table, component.take_inventory()
     with plain_mode(), DisableTorchFunctionSubclass():
-        parts = [part for part in inventory.parts if part.weight is None and part.role is Role.STREAMABLE]
+        parts = [part for part in inventory.parts if part.weight is None and part.kind is Kind.STREAMABLE]
         parts = [part for part in parts if not exchange.is_held(part.tensor)]
         persisted = {part.place() for part in component.streamable() if not isinstance(part.tensor, StandIn)}
         parts = [part for part in parts if part.place() not in persisted and not is_borrowed(part.tensor)]
         component.add_weights(parts, inventory)
         try:
-            table.spill(part.weight for part in parts if part.weight is not None)
+            spilling.spill(table, (part.weight for part in parts if part.weight is not None))
         except OffloadError as error:
-            note_unspilled(table.store, error)
+            spilling.note_unspilled(table, error)
             return
         exchange.carry_out(exchange.to_stand_ins(parts), table)

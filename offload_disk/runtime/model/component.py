@@ -1,7 +1,7 @@
 """One offloaded model: its inventory, its weights, and whether those still match the plan."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from enum import IntEnum
 from functools import cache
 from typing import Any
@@ -11,8 +11,8 @@ from torch import nn
 
 from offload_disk.errors import OffloadError
 from offload_disk.plan import Group, Model, Reused, compiled_blocks
-from offload_disk.runtime.model import detours, exchange
-from offload_disk.runtime.model.inventory import Inventory, Part, Role, take_inventory
+from offload_disk.runtime.model import exchange
+from offload_disk.runtime.model.inventory import Inventory, Kind, Part, take_inventory
 from offload_disk.runtime.model.repacking import Repacker
 from offload_disk.runtime.model.training import Training
 from offload_disk.runtime.model.watch import Watch
@@ -20,6 +20,7 @@ from offload_disk.runtime.settings import ComponentSettings, Conventions
 from offload_disk.runtime.torch_private import DisableTorchFunctionSubclass
 from offload_disk.runtime.transfer.fetcher import Fetcher
 from offload_disk.runtime.transfer.streams import stream_module
+from offload_disk.runtime.weights import commits, spilling
 from offload_disk.runtime.weights.memory import CPU, plain_mode
 from offload_disk.runtime.weights.table import Weight, WeightTable
 from offload_disk.runtime.weights.value import Value
@@ -41,8 +42,8 @@ class Component:
         self.module = module
         self.settings = settings
         self.conventions = conventions
-        store = Store(settings.disk_path, conventions.label(module), fetcher.engine, fetcher.fallbacks)
-        self.table = WeightTable(fetcher, store)
+        self.store = Store(settings.disk_path, conventions.label(module), fetcher.engine, fetcher.fallbacks)
+        self.table = WeightTable(fetcher, self.store)
         self.inventory = Inventory()
         self.offloaded = False  # tensors have been exchanged
         self.reused = Reused()  # the layers that the next plan should make groups of their own
@@ -52,7 +53,6 @@ class Component:
         self._repacker = Repacker()
         self.training = Training()
         self._in_use: set[str] = set()  # the weights that another thread kept from streaming
-        self._children: detours.Children = {}  # as they were planned
         # Where persisted weights came from, by their place in the module: wrapping a layer changes its name.
         self._origins: dict[tuple[int, str], Value] = {}
 
@@ -71,7 +71,7 @@ class Component:
         self.training.allow_again()
         self._in_use.clear()
         if settings.disk_path is not None:
-            self.table.store.folder = settings.disk_path
+            self.store.folder = settings.disk_path
 
     def require_open(self) -> None:
         self.table.require_open(self.settings.name)
@@ -89,7 +89,7 @@ class Component:
 
     def streamable(self, names: Iterable[str] | None = None) -> list[Part]:
         parts = self.parts if names is None else (part for name in names for part in self.inventory.by_name[name])
-        return [part for part in parts if part.role is Role.STREAMABLE]
+        return [part for part in parts if part.kind is Kind.STREAMABLE]
 
     def weights(self, group: Group | None = None) -> list[Weight]:
         names = None if group is None else [name for member in group.members for name in member.weights]
@@ -99,8 +99,7 @@ class Component:
 
     def look_for_changes(self) -> None:
         """The cheap check before each call."""
-        self.table.leave_damaged_copies()
-        self.check_left_behind()
+        self.check_weights()
         with self.without_detours():
             changed = self._watch is None or self._watch.changed()
             if torch.is_grad_enabled():
@@ -108,7 +107,9 @@ class Component:
         if changed:
             self.table.note_change(moved=True)
 
-    def check_left_behind(self) -> None:
+    def check_weights(self) -> None:
+        """Stop using a damaged compressed file, and raise if a stale alias was written."""
+
         @cache
         def held() -> set[Weight | None]:
             return {part.weight for part in self.take_inventory().parts}
@@ -116,13 +117,14 @@ class Component:
         def is_replaced(successor: object) -> bool:  # the last plan may still hold it
             return isinstance(successor, Weight) and successor.plain is None and successor not in held()
 
+        spilling.leave_damaged_copies(self.table)
         self.table.left_behind.check(is_replaced)
 
     def refresh(self) -> Change:
         """Take the inventory anew, and compare it with the plan's."""
         self.conventions.check(self.module)
-        self.table.leave_damaged_copies()
-        self.table.end_exposures()
+        spilling.leave_damaged_copies(self.table)
+        commits.end_exposures(self.table)
         self.inventory = self.take_inventory()
         if self.training.look(self.parts, lambda part: part.weight is None and exchange.is_held(part.tensor)):
             self.inventory = self.take_inventory()
@@ -139,19 +141,17 @@ class Component:
             return Change.VALUES
         self._watch, self._planned = watch, (self.table.moves, *self._planned[1:])
         self.separable_layers = self._separable_layers()
-        self._children = dict(self.module._modules)
         return Change.NONE
 
     def mark_planned(self) -> None:
         self.training.mark_planned()
         self.separable_layers = self._separable_layers()
-        self._children = dict(self.module._modules)
         self._watch = Watch(self.module, self.conventions)
         structure = self.inventory.structure(), self._watch.structure()
         self._planned = self.table.moves, structure, self.inventory.extents()
 
     def without_detours(self) -> AbstractContextManager[None]:
-        return detours.without_detours(self.module, self._children)
+        return nullcontext() if self._watch is None else self._watch.without_detours()
 
     def begin_training(self) -> None:
         """Make the unfrozen parameters plain now. The next call plans for them."""
@@ -178,7 +178,7 @@ class Component:
                 firsts.setdefault(part.place(), part)
             names = {place: inventory.unique_name(part) for place, part in firsts.items()}
             on_cpu = {names[place]: part.tensor.detach() for place, part in firsts.items() if part.tensor.device == CPU}
-            located = self.table.store.locate(on_cpu, self.conventions.checkpoint_paths(self.module)) if on_cpu else {}
+            located = self.store.locate(on_cpu, self.conventions.checkpoint_paths(self.module)) if on_cpu else {}
             weights = {
                 place: self.table.add(
                     self.conventions.stored_name(names[place]), self._value(part, located.get(names[place]))
@@ -197,7 +197,7 @@ class Component:
         # A new plan, as after loading an adapter, may stream a weight that was persisted. That need write nothing.
         if (origin := self._origins.get((id(part.holder), part.key))) and origin.has_layout_of(value):
             with suppress(OffloadError):
-                if self.table.store.equals(origin.extent, bytes_of(tensor).cpu()):
+                if self.store.equals(origin.extent, bytes_of(tensor).cpu()):
                     return origin
         return value
 
@@ -213,7 +213,9 @@ class Component:
         settings = self.settings
         layers = self.reused.layers and self.reused.layers.intersection(self._separable_layers())
         threshold, reused = settings.persistence_threshold, self.reused._replace(layers=layers)
-        return Model(name, self.module, settings.grouping, settings.uses, threshold, sizes, ties, reused)
+        return Model(
+            name, self.module, settings.grouping, settings.role.calls_per_generation, threshold, sizes, ties, reused
+        )
 
     def keep_reused(self, groups: Iterable[Group]) -> None:
         """Later plans are not asked for the layers that this one has refused."""
@@ -235,14 +237,14 @@ class Component:
     def prepare_exchange(self, persisted: set[str]) -> exchange.Exchange:
         """What must be exchanged so that exactly the `persisted` weights and the fixed ones are plain."""
         leaving = [
-            p for p in self.parts if p.role is Role.PARKED or (p.role is Role.STREAMABLE and p.name not in persisted)
+            p for p in self.parts if p.kind is Kind.PARKED or (p.kind is Kind.STREAMABLE and p.name not in persisted)
         ]
         staying = set(self.parts) - set(leaving)
         plain = exchange.to_plain((part for part in self.parts if part in staying), self.table.device)
         for part in (part for replacement in plain for part in replacement.parts):
             if part.weight is None or (value := part.weight.value).casts:
                 continue
-            if value.in_checkpoint or self.table.store.originals.has_original(value.extent):
+            if value.in_checkpoint or self.store.originals.has_original(value.extent):
                 self._origins[id(part.holder), part.key] = value
         return exchange.to_stand_ins(leaving) + plain
 
@@ -256,14 +258,14 @@ class Component:
     def _exchange(self, prepared: exchange.Exchange) -> None:
         if staying := exchange.carry_out(prepared, self.table, self.training.names):
             self._in_use.update(part.name for part in staying)
-            self.table.store.fallbacks.note(
+            self.table.fallbacks.note(
                 "in use",
                 f"{staying[0].name} stays in memory, because another thread may be using it. Enable offloading again "
                 "to stream it.",
             )
 
     def prepare_restore(self) -> exchange.Exchange:
-        self.table.leave_damaged_copies()
+        spilling.leave_damaged_copies(self.table)
         self.inventory = self.take_inventory()
         self.training.look(self.parts)
         with plain_mode():
@@ -276,5 +278,5 @@ class Component:
                 self._repacker.replace(self.inventory.outermost, CPU)
                 exchange.rewrap(self.inventory.wrappers, CPU)
         self.inventory, self._watch, self._planned, self._origins = Inventory(), None, (-1, None, None), {}
-        self._children, self.separable_layers = {}, {}
+        self.separable_layers = {}
         self.table.close()

@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.hooks import unserializable_hook
 
 from offload_disk.errors import OffloadError
-from offload_disk.runtime.model.inventory import Part, Role
+from offload_disk.runtime.model.inventory import Kind, Part
 from offload_disk.runtime.tensors import swapping
 from offload_disk.runtime.tensors.bound import UNWATCHED, BoundBuffer, BoundParameter
 from offload_disk.runtime.tensors.stand_in import StandIn, given_attributes, stand_in_class
@@ -72,7 +72,7 @@ def to_plain(parts: Iterable[Part], device: torch.device) -> Exchange:
             if (weight := tensor._weight) not in memory:
                 memory[weight] = reading.copy(weight, device) if weight.plain is None else move(weight.plain, device)
             return Replacement(same, tensor.dress(tensor.view_of(memory[weight]).detach()), memory[weight])
-        if part.role is Role.OPAQUE or tensor.layout != torch.strided:
+        if part.kind is Kind.OPAQUE or tensor.layout != torch.strided:
             data = tensor.to(device)
             return Replacement(same, nn.Parameter(data, tensor.requires_grad) if part.cls is BoundParameter else data)
         with DisableTorchFunctionSubclass():
@@ -88,7 +88,7 @@ def to_plain(parts: Iterable[Part], device: torch.device) -> Exchange:
         if isinstance(part.tensor, StandIn) or part.tensor.device != device:
             return True
         with DisableTorchFunctionSubclass():
-            return part.role is not Role.OPAQUE and is_borrowed(part.tensor) and not is_held(part.tensor)
+            return part.kind is not Kind.OPAQUE and is_borrowed(part.tensor) and not is_held(part.tensor)
 
     return _prepare(filter(must_change, parts), make)
 
@@ -131,12 +131,12 @@ def _link_views(replacement: Replacement, table: WeightTable) -> None:
     """Have the views of a stand-in follow the plain tensor."""
     old, memory = replacement.parts[0].tensor, replacement.memory
     if isinstance(old, StandIn) and memory is not None and memory.device == table.device:
-        old._weight.table.make_plain(old._weight, memory)
+        old._table.make_plain(old._weight, memory)
 
 
 def _watch_views(part: Part, left: torch.Tensor, new: torch.Tensor, table: WeightTable) -> None:
     """The views of a plain tensor cannot follow `new`, so have their writes noticed."""
-    is_plain = not isinstance(left, StandIn) and part.role is not Role.OPAQUE and left.layout == torch.strided
+    is_plain = not isinstance(left, StandIn) and part.kind is not Kind.OPAQUE and left.layout == torch.strided
     if is_plain and left.device == new.device and (isinstance(new, StandIn) or not is_alias_of(left, new)):
         table.left_behind.add(part.name, left, new._weight if isinstance(new, StandIn) else new.untyped_storage())
 
@@ -144,7 +144,7 @@ def _watch_views(part: Part, left: torch.Tensor, new: torch.Tensor, table: Weigh
 def _keeps_identity(part: Part, new: torch.Tensor) -> bool:
     """A buffer that moves to another device is replaced, as `Module.to` does it. So is a quantizer's tensor."""
     moves = part.tensor.device != new.device
-    return part.role is not Role.OPAQUE and (part.cls is BoundParameter or (part.cls is BoundBuffer and not moves))
+    return part.kind is not Kind.OPAQUE and (part.cls is BoundParameter or (part.cls is BoundBuffer and not moves))
 
 
 def _change_in_place(

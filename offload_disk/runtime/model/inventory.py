@@ -25,7 +25,7 @@ _LEAST_COMPANION = 4096
 _LEAST_BUFFER = 64 << 10
 
 
-class Role(Enum):
+class Kind(Enum):
     STREAMABLE = auto()  # the plan decides
     FIXED = auto()  # a plain tensor on the onload device
     PARKED = auto()  # an inactive adapter: a stand-in whose value rests in RAM
@@ -41,20 +41,20 @@ class Part:
     holder: dict[str, Any]
     key: str
     tensor: torch.Tensor
-    role: Role
+    kind: Kind
     cls: type[torch.Tensor]  # what it is bound as
     weight: Weight | None = None
 
     @property
     def nbytes(self) -> int:
         if self.weight is not None:
-            return self.weight.value.extent.length
+            return self.weight.extent.length
         return self.tensor.numel() * self.tensor.element_size()
 
     @property
     def takes_ram(self) -> bool:
         """Whether it is in anonymous memory now, which offloading would free."""
-        ordinary = self.weight is None and self.role is Role.STREAMABLE
+        ordinary = self.weight is None and self.kind is Kind.STREAMABLE
         return ordinary and self.tensor.device.type == "cpu" and not is_borrowed(self.tensor)
 
     def place(self) -> Any:
@@ -89,17 +89,17 @@ class Inventory:
         """Equal for two inventories that would be planned alike."""
         firsts: dict[Extent | None, int] = {}
         ties = [firsts.setdefault(extent, index) for index, extent in enumerate(self.extents())]
-        return [ties, *((part.name, part.role, id(part.holder), part.key, *_stored(part)) for part in self.parts)]
+        return [ties, *((part.name, part.kind, id(part.holder), part.key, *_stored(part)) for part in self.parts)]
 
     def extents(self) -> list[Extent | None]:
-        return [None if part.weight is None else part.weight.value.extent for part in self.parts]
+        return [None if part.weight is None else part.weight.extent for part in self.parts]
 
 
 def _stored(part: Part) -> tuple[Any, ...]:
     """Widening is left out, also for a persisted weight: a new plan could evict that, which would write it."""
-    if part.weight is not None:
-        return part.nbytes, part.weight.value.lossy_casts
-    return part.tensor.numel() if part.role is Role.STREAMABLE else part.nbytes, part.tensor.device
+    if (weight := part.weight) is not None:
+        return part.nbytes, weight.value.lossy_casts
+    return part.tensor.numel() if part.kind is Kind.STREAMABLE else part.nbytes, part.tensor.device
 
 
 def take_inventory(
@@ -108,13 +108,13 @@ def take_inventory(
     """`stays` tells by its name whether a weight must remain a plain tensor."""
     found, adapters = Inventory(), conventions.adapters(root)
 
-    def add(name: str, owner: nn.Module, holder: dict[str, Any], key: str, role: Role, cls: type[torch.Tensor]) -> None:
+    def add(name: str, owner: nn.Module, holder: dict[str, Any], key: str, kind: Kind, cls: type[torch.Tensor]) -> None:
         tensor = holder[key]
         if isinstance(tensor, StandIn):
             if tensor._weight.table is table:  # another model's stand-in is looked after there
                 cls = cls if tensor._original is nn.Parameter else tensor._original
-                role = role if tensor._weight.plain is None else Role.FIXED
-                found.parts.append(Part(name, owner, holder, key, tensor, role, cls, tensor._weight))
+                kind = kind if tensor._weight.plain is None else Kind.FIXED
+                found.parts.append(Part(name, owner, holder, key, tensor, kind, cls, tensor._weight))
             return
         if tensor.is_meta:
             found.unloaded.append(name)
@@ -128,19 +128,19 @@ def take_inventory(
                     found.outermost.append((holder, key))
                     tensor = repacker.packed_for(tensor, table.device)
                 for attribute in tensor.__tensor_flatten__()[0]:
-                    add(name, owner, vars(tensor), attribute, role, torch.Tensor)
+                    add(name, owner, vars(tensor), attribute, kind, torch.Tensor)
                 return
             if known and inner is None:
                 cls = type(tensor)
             else:
-                role = Role.OPAQUE
-                table.store.fallbacks.note(
+                kind = Kind.OPAQUE
+                table.fallbacks.note(
                     f"class {type(tensor).__name__}",
                     f"{name} is a {type(tensor).__name__}, which cannot be streamed. Such weights stay on the device.",
                 )
-        if role is not Role.OPAQUE and not _is_ordinary(tensor):
-            role = Role.FIXED
-        found.parts.append(Part(name, owner, holder, key, tensor, role, cls))
+        if kind is not Kind.OPAQUE and not _is_ordinary(tensor):
+            kind = Kind.FIXED
+        found.parts.append(Part(name, owner, holder, key, tensor, kind, cls))
 
     with DisableTorchFunctionSubclass():
         for path, module in modules_by_path(root).items():
@@ -148,18 +148,18 @@ def take_inventory(
                 for key, tensor in holder.items():
                     if tensor is None:
                         continue
-                    name, role = f"{path}.{key}" if path else key, Role.STREAMABLE
+                    name, kind = f"{path}.{key}" if path else key, Kind.STREAMABLE
                     if id(tensor) in adapters:
-                        role = Role.FIXED if adapters[id(tensor)] or table.device.type == "cpu" else Role.PARKED
+                        kind = Kind.FIXED if adapters[id(tensor)] or table.device.type == "cpu" else Kind.PARKED
                     elif stays(name) or _never_streams(module, key):
-                        role = Role.FIXED
+                        kind = Kind.FIXED
                     companions = (
                         [] if type(tensor) in (*_PLAIN, StandIn) else list(conventions.companions(module, tensor))
                     )
-                    add(name, module, holder, key, role, cls)
+                    add(name, module, holder, key, kind, cls)
                     for place, attribute in companions:
                         large = place[attribute].nbytes >= _LEAST_COMPANION or place[attribute].shape == tensor.shape
-                        add(name, module, place, attribute, role if large else Role.FIXED, torch.Tensor)
+                        add(name, module, place, attribute, kind if large else Kind.FIXED, torch.Tensor)
         _fix_shared_memory(found.parts)
     return found
 
@@ -197,7 +197,7 @@ def _is_ordinary(tensor: torch.Tensor) -> bool:
 def _fix_shared_memory(parts: list[Part]) -> None:
     """Tied weights can stream as one. Ones that overlap otherwise, or with a fixed tensor, must stay as they are."""
     plain = [
-        part for part in parts if part.weight is None and part.role is not Role.OPAQUE and _is_ordinary(part.tensor)
+        part for part in parts if part.weight is None and part.kind is not Kind.OPAQUE and _is_ordinary(part.tensor)
     ]
     clusters: list[list[Part]] = []
     end = _Address("", 0, 0)
@@ -209,6 +209,6 @@ def _fix_shared_memory(parts: list[Part]) -> None:
         clusters[-1].append(part)
         end = max(end, start._replace(offset=start.offset + span(tensor.shape, tensor.stride(), tensor.dtype)))
     for cluster in clusters:
-        if len(cluster) > 1 and len({(part.place(), part.role) for part in cluster}) > 1:
+        if len(cluster) > 1 and len({(part.place(), part.kind) for part in cluster}) > 1:
             for part in cluster:
-                part.role = Role.FIXED
+                part.kind = Kind.FIXED

@@ -1,20 +1,15 @@
-"""The methods of an offloaded model that act on all its weights: `state_dict`, `load_state_dict`, `to` and others."""
+"""The methods of an offloaded model that act on all its weights: `load_state_dict`, `to` and others."""
 
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import starmap
 from typing import Any, Protocol
 
 import torch
 
 from offload_disk.errors import OffloadError
 from offload_disk.runtime.model.component import Component
-from offload_disk.runtime.model.inventory import Inventory
-from offload_disk.runtime.model.plain_snapshots import plain_weights_copied
 from offload_disk.runtime.model.transaction import all_or_nothing
-from offload_disk.runtime.tensors.snapshot import Snapshot, take_read_only, take_snapshots
 from offload_disk.runtime.tensors.stand_in import StandIn
-from offload_disk.runtime.tensors.wrappers import inner_places, is_wrapper
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
 Method = Callable[..., Any]
@@ -32,57 +27,11 @@ class Planner(Protocol):
         """Make it a plain model."""
 
 
-def state_dict(component: Component, planner: Planner, method: Method, *args: Any, **kwargs: Any) -> Any:
-    keeps_vars = kwargs.get("keep_vars", len(args) > 2 and args[2])
-    if component.table.fetcher.turn.is_interrupted and not component.inventory.wrappers:
-        state = method(*args, **kwargs)
-        if not keeps_vars:
-            take_read_only(state)
-        return state
-    with component.table.turn():
-        component.require_open()
-        component.table.leave_damaged_copies()
-        component.check_left_behind()
-        with _inner_tensors_mapped(inventory := component.take_inventory()):
-            state = method(*args, **kwargs)
-        if not keeps_vars:
-            _take_snapshots(component, state, inventory)
-        return state
-
-
-def _take_snapshots(component: Component, state: dict[str, Any], inventory: Inventory) -> None:
-    weights = {name: item._weight for name, item in state.items() if isinstance(item, StandIn)}
-    with plain_weights_copied(state, inventory, component.table):
-        take_snapshots(state)
-    for name, weight in weights.items():
-        if not isinstance(state[name], Snapshot):  # a quantizer's class, which cannot pass a write on
-            component.table.left_behind.add(name, state[name], weight)
-    for name, item in state.items():
-        if is_wrapper(item) and component.conventions.knows(type(item)):
-            for tensor in (item, *starmap(getattr, inner_places(item))):
-                component.table.left_behind.add(name, tensor, component)
-
-
-@contextmanager
-def _inner_tensors_mapped(found: Inventory) -> Iterator[None]:
-    """A wrapper tensor may take itself apart for a `state_dict`, and then knows only plain inner tensors."""
-    holders = {id(vars(holder[key])) for holder, key in found.wrappers}
-    inner = [part for part in found.parts if id(part.holder) in holders and isinstance(part.tensor, StandIn)]
-    try:
-        for part in inner:
-            assert isinstance(part.tensor, StandIn)
-            part.holder[part.key] = part.tensor.mapped()
-        yield
-    finally:
-        for part in inner:
-            part.holder[part.key] = part.tensor
-
-
 def load_state_dict(component: Component, planner: Planner, method: Method, *args: Any, **kwargs: Any) -> Any:
     state: Mapping[str, Any] = args[0] if args else kwargs.get("state_dict", {})
     table = component.table
     with _stored_or_undone(component, planner, written=state):
-        if table.policy.spills and isinstance(state, Mapping) and not kwargs.get("assign", len(args) > 2 and args[2]):
+        if table.spills and isinstance(state, Mapping) and not kwargs.get("assign", len(args) > 2 and args[2]):
             table.store.check_space(sum(part.nbytes for part in component.parts if part.weight and part.name in state))
         earlier = table.refusal
         try:
@@ -139,7 +88,7 @@ def _drop(component: Component, planner: Planner, method: Method, fn: Convert, *
     def convert(tensor: torch.Tensor) -> torch.Tensor:
         return fn(tensor._meta() if isinstance(tensor, StandIn) else tensor)
 
-    with component.table.turn():
+    with component.table.locked():
         if component.table.closed:
             return method(convert, *args, **kwargs)
         planner.release()
@@ -156,9 +105,9 @@ def _cast_only(dtype: torch.dtype | None) -> Convert:
 def _stored_or_undone(component: Component, planner: Planner, written: Container[str]) -> Iterator[None]:
     """Store what the block changes. If the store refuses, put every weight back. `written` names in-place targets."""
     table = component.table
-    with table.turn():
+    with table.locked():
         component.require_open()
-        if table.fetcher.turn.calls:  # layerwise casting does this around every call
+        if table.lock.calls:  # layerwise casting does this around every call
             yield
             return
         parts = component.take_inventory().parts

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from offload_disk.runtime.model.inventory import Part, Role
+from offload_disk.runtime.model.inventory import Kind, Part
 from offload_disk.runtime.tensors.bound import BoundParameter
 from offload_disk.runtime.torch_private import DisableTorchFunctionSubclass
 
@@ -38,7 +38,7 @@ class Training:
     def _unfrozen(self, parts: Sequence[Part]) -> list[Part]:
         """Most of a model requires grad because nobody froze it. A lesser part does because someone trains it."""
         with DisableTorchFunctionSubclass():
-            own = [p for p in parts if p.cls is BoundParameter and (p.role is Role.STREAMABLE or p.name in self.names)]
+            own = [p for p in parts if p.cls is BoundParameter and (p.kind is Kind.STREAMABLE or p.name in self.names)]
             own = [part for part in own if part.tensor.is_floating_point()]
             unfrozen = [part for part in own if part.tensor.requires_grad]
             if not 0 < len(unfrozen) < len(own):

@@ -50,7 +50,7 @@ class _SavedStandIn:
     def restore(self) -> None:
         weight = self._weight() or self._table.add(self._name, self._value)
         if weight.value is not self._value:
-            self._table.replace({weight: self._value})
+            self._table.assign({weight: self._value}, written=True)
         if self._copy is not None and weight.loaded is not None:
             weight.loaded.copy_(self._copy)
         self._stand_in.point_to(weight, self._layout)

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 
 from offload_disk.runtime.model.component import Component
-from offload_disk.runtime.model.inventory import Part, Role
+from offload_disk.runtime.model.inventory import Kind, Part
 from offload_disk.runtime.tensors.stand_in import StandIn
 from offload_disk.runtime.torch_private import DisableTorchFunctionSubclass
+from offload_disk.runtime.weights import commits
 from offload_disk.runtime.weights.aliases import State
 from offload_disk.store import bytes_of
 
@@ -22,8 +23,7 @@ class Version(NamedTuple):
 
 def of_model(component: Component) -> Version:
     """No call may be open."""
-    if component.table.aliases.of:
-        component.table.take_writes()
+    commits.take_writes(component.table)
     return _version((part, part.holder.get(part.key)) for part in component.parts)
 
 
@@ -32,7 +32,8 @@ def of_layer(component: Component, path: str) -> Version | None:
     parts, tensors = component.separable_layers.get(path), []
     if parts is None or component.may_have_changed:
         return None
-    held = (*parts[0].owner._parameters.values(), *parts[0].owner._buffers.values())
+    layer, aliases = parts[0].owner, component.table.aliases
+    held = (*layer._parameters.values(), *layer._buffers.values())
     if sum(tensor is not None for tensor in held) != len({part.name for part in parts}):
         return None
     for part in parts:
@@ -42,7 +43,7 @@ def of_layer(component: Component, path: str) -> Version | None:
             offloaded: Any = tensor if isinstance(tensor, StandIn) else part.tensor
             if tensor is None or vars(tensor) is not vars(offloaded) or not offloaded._whole:
                 return None
-            alias = component.table.aliases.of.get(offloaded._weight)
+            alias = aliases.get(offloaded._weight)
             if alias is not None and (alias.state is not State.BOUND or alias.written):
                 return None
             tensor = offloaded
@@ -64,7 +65,7 @@ def _version(tensors: Iterable[tuple[Part, Any]]) -> Version:
                 casts = value.casts and value.lossy_casts
                 held = part.holder[part.key]  # a cast of a bound weight shows only here
                 stored.append((value.content, casts, value.phase, held.dtype, held.requires_grad))
-            elif part.role is Role.OPAQUE or tensor.layout != torch.strided or tensor.is_meta:
+            elif part.kind is Kind.OPAQUE or tensor.layout != torch.strided or tensor.is_meta:
                 stored.append((id(tensor), 0 if tensor.is_inference() else tensor._version))
             else:
                 stored.append((tensor.dtype, tensor.shape, tensor.stride(), tensor.requires_grad))

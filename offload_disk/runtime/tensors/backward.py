@@ -31,25 +31,25 @@ class _Streamed(torch.autograd.Function):
     """Ties a loaded weight to its stand-in. As a leaf it would be held by the graph, and its slot with it."""
 
     @staticmethod
-    def forward(ctx: Any, stand_in: torch.Tensor, name: str, make: Reload) -> torch.Tensor:
-        ctx.weight_name, ctx.weight = name, stand_in._weight  # type: ignore[attr-defined]
+    def forward(ctx: Any, stand_in: torch.Tensor, make: Reload) -> torch.Tensor:
+        ctx.weight = stand_in._weight  # type: ignore[attr-defined]
         return make()
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> Any:
-        if ctx.weight.plain is not None:
-            return grads[0], None, None
+        if (weight := ctx.weight).plain is not None:
+            return grads[0], None
         raise OffloadError(
-            f"Backward asked for the gradient of {ctx.weight_name}, which is streamed and cannot be trained. "
-            + (ctx.weight.table.training_advice or _FREEZE)
+            f"Backward asked for the gradient of {weight.name}, which is streamed and cannot be trained. "
+            + (weight.table.training_advice or _FREEZE)
         )
 
 
-def as_used(stand_in: torch.Tensor, name: str, loaded: torch.Tensor, cls: type[torch.Tensor]) -> torch.Tensor:
+def as_used(stand_in: torch.Tensor, loaded: torch.Tensor, cls: type[torch.Tensor]) -> torch.Tensor:
     """`loaded` as a `cls` with the stand-in's `requires_grad`, which decides kernels even without grad mode."""
     with DisableTorchFunctionSubclass():
         if stand_in.requires_grad and torch.is_grad_enabled():
-            return _Streamed.apply(stand_in, name, lambda: make_subclass(cls, loaded, False))
+            return _Streamed.apply(stand_in, lambda: make_subclass(cls, loaded, False))
         return make_subclass(cls, loaded, stand_in.requires_grad)
 
 

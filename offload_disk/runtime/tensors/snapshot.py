@@ -6,6 +6,7 @@ A plain `state_dict` shares memory with its model, and people write weights thro
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -23,7 +24,7 @@ from offload_disk.runtime.torch_private import (
     tree_leaves,
     tree_map_only,
 )
-from offload_disk.runtime.weights import reading
+from offload_disk.runtime.weights import commits, reading
 from offload_disk.runtime.weights.memory import CPU, copy_of, plain_mode, reading_of
 from offload_disk.runtime.weights.table import Weight
 from offload_disk.store import checked, mapping_of
@@ -51,12 +52,12 @@ class _Origin:
             return
         self.version = self.base._version
         weight, table = self.weight, self.weight.table
-        with table.turn():
-            table.take_writes([weight])
+        with table.locked():
+            commits.take_writes(table, [weight])
             if weight.generation != self.generation:
                 raise OffloadError(f"{weight.name} has changed since this state_dict was taken. Take a new one.")
             StandIn.of(weight).copy_(self.base)
-            table.take_writes([weight])
+            commits.take_writes(table, [weight])
             self.generation = weight.generation
 
 
@@ -163,14 +164,13 @@ def take_snapshots(state: dict[str, Any]) -> None:
                 state[name] = _read_only(tensor) if plain_only else _snapshot(tensor, origins[weight])
 
 
-def take_read_only(state: dict[str, Any]) -> None:
+def take_read_only(state: dict[str, Any]) -> dict[str, Any]:
     """Like `take_snapshots`, for a signal handler that may change none of the runtime's state."""
-    bases: dict[Weight, torch.Tensor] = {}
+    mapped = cache(reading.mapped)
     with plain_mode():
         for name, item in state.items():
             if isinstance(item, StandIn):
-                if item._weight not in bases:
-                    bases[item._weight] = reading.mapped(item._weight)
-                state[name] = _read_only(item.view_of(bases[item._weight]))
+                state[name] = _read_only(item.view_of(mapped(item._weight)))
             elif isinstance(item, torch.Tensor) and item.layout == torch.strided:
                 state[name] = _read_only(item.to(CPU, copy=True))
+    return state

@@ -40,9 +40,9 @@ from offload_disk.runtime.torch_private import (
     tree_map_only,
 )
 from offload_disk.runtime.turn import take_all
-from offload_disk.runtime.weights import reading, writing
+from offload_disk.runtime.weights import commits, reading, writing
 from offload_disk.runtime.weights.memory import CPU, flat, is_dense
-from offload_disk.runtime.weights.table import Weight
+from offload_disk.runtime.weights.table import Weight, WeightTable
 
 _OWN_ATTRIBUTES = ("_weight", "_whole", "_is_param")
 _META = torch.device("meta")
@@ -74,6 +74,10 @@ class StandIn(torch.Tensor):
             self: StandIn = make_wrapper_subclass(cls, *layout[:3], dtype=layout[3], device=_META, dispatch_device=True)
         self._weight, self._whole = weight, layout == whole
         return self
+
+    @property
+    def _table(self) -> WeightTable:
+        return self._weight.table
 
     def view_of(self, base: torch.Tensor) -> torch.Tensor:
         """What this stand-in is, given its weight's value as a real tensor."""
@@ -108,7 +112,7 @@ class StandIn(torch.Tensor):
 
     @data.setter
     def data(self, new: torch.Tensor) -> None:
-        with self._weight.table.turn():
+        with self._table.locked():
             if isinstance(new, StandIn):
                 self.point_to(new._weight, new._meta())
             else:
@@ -118,7 +122,7 @@ class StandIn(torch.Tensor):
         """Become the stand-in that `of` makes of these arguments. The caller has the turn."""
         old, twin = self._weight, StandIn.of(weight, like)
         # A widening cast, or its way back, changes nothing for the plan.
-        old.table.note_change(moved=weight.value.extent is not old.value.extent or bool(weight.value.lossy_casts))
+        old.table.note_change(moved=weight.extent is not old.value.extent or bool(weight.value.lossy_casts))
         with DisableTorchFunctionSubclass():
             set_data(self, twin)
         self._weight, self._whole = twin._weight, twin._whole
@@ -145,7 +149,7 @@ class StandIn(torch.Tensor):
         if operators.only_computes(func, kwargs):
             return _compute(func, args, kwargs)
         if name in ("requires_grad_", "__set__") and args and isinstance(args[0], StandIn):
-            args[0]._weight.table.note_change(moved=False)
+            args[0]._table.note_change(moved=False)
         with DisableTorchFunctionSubclass():
             result = func(*args, **kwargs)
         if cls._propagates and args and isinstance(args[0], cls) and name != "__get__":
@@ -168,7 +172,7 @@ class StandIn(torch.Tensor):
     def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op is torch.ops.prim.device.default:
-            return args[0]._weight.table.device
+            return args[0]._table.device
         with DisableTorchFunctionSubclass():
             return _dispatch(op, args, kwargs)
 
@@ -180,7 +184,7 @@ class StandIn(torch.Tensor):
         return twin.requires_grad_(self.requires_grad)  # type: ignore[return-value]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        twin = self.dress(reading.duplicate(self._weight.table, self.fetch(CPU).clone()))  # aligned, as any copy is
+        twin = self.dress(reading.duplicate(self._table, self.fetch(CPU).clone()))  # aligned, as any copy is
         memo[id(self)] = twin
         vars(twin).update(copy.deepcopy(vars(twin), memo))
         return twin
@@ -255,7 +259,7 @@ def stand_in_class(original: type[torch.Tensor]) -> type[StandIn]:
 
 def _can_take(stand_in: StandIn, new: torch.Tensor) -> bool:
     """Whether a module's conversion can assign `new` as the data. Otherwise it replaces the parameter."""
-    return new.device == stand_in.device if stand_in._weight.table.closed else not new.is_meta
+    return new.device == stand_in.device if stand_in._table.closed else not new.is_meta
 
 
 def _lend(weight: Weight, loans: ExitStack) -> torch.Tensor:
@@ -277,7 +281,7 @@ def _compute(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any
             if id(stand_in) not in lent:
                 real = stand_in.view_of(_lend(stand_in._weight, loans))
                 if stand_in._original is nn.Parameter:
-                    real = as_used(stand_in, stand_in._weight.name, real, torch.Tensor)
+                    real = as_used(stand_in, real, torch.Tensor)
                 else:
                     real = stand_in.dress(real)
                 lent[id(stand_in)] = stand_in, real
@@ -314,7 +318,7 @@ def _look_up(indices: torch.Tensor, table: torch.Tensor) -> torch.Tensor | None:
     rows, positions = indices.cpu().unique(return_inverse=True)
     if len(rows) and not (rows[0] >= 0 and rows[-1] < len(table)):
         raise IndexError(f"index out of range for {table._weight.name}, which has {len(table)} rows")
-    found = as_used(table, table._weight.name, reading.rows(table._weight, rows.tolist()), torch.Tensor)
+    found = as_used(table, reading.rows(table._weight, rows.tolist()), torch.Tensor)
     return nn.functional.embedding(positions.to(found.device), found)
 
 
@@ -332,9 +336,9 @@ def _dispatch(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         if op is aten._to_copy.default and kwargs.get("device") == _META:
             return op(first._meta(), **kwargs)
         if op is aten._to_copy.default and _is_plain_cast(first, kwargs):
-            with weight.table.fetcher.turn.if_free() as has_turn:
+            with weight.lock.if_free() as has_turn:
                 if has_turn and weight.loaded is None:
-                    return StandIn.of(weight.table.cast(weight, kwargs["dtype"]))
+                    return StandIn.of(commits.cast(weight, kwargs["dtype"]))
         if op.overloadpacket in operators.METADATA_READERS:
             return op(first._meta(), *args[1:], **{**kwargs, "device": kwargs.get("device") or weight.table.device})
         if op is aten.detach_.default:
@@ -381,7 +385,7 @@ def _run(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     written = {arg._weight for arg in operators.written_arguments(op, args, kwargs) if isinstance(arg, StandIn)}
     bases: dict[Weight, torch.Tensor] = {}
     # The turns to wait for come first, before any that a read happens to get.
-    with take_all(weight.table.fetcher.turn for weight in written) as loans:
+    with take_all(weight.lock for weight in written) as loans:
         # A loan is checked when it ends, which must be before a write is stored.
         for weight in sorted(dict.fromkeys(each._weight for each in stand_ins), key=lambda each: each not in written):
             if weight in written:

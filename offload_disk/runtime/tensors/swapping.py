@@ -22,10 +22,10 @@ from typing import Any
 import torch
 
 from offload_disk.runtime.torch_private import swap_implementations, tensor_use_count
+from offload_disk.threads import BackgroundThread
 
 _FEW = 16  # for more, one pass over the whole heap is faster than asking for their referrers
 _LIBRARIES = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, "<frozen ")
-_OWN_THREADS = "offload-io", "offload-idle", "offload-disk-"  # these move bytes or wait, and use no model's tensor
 _CALLERS_OF_ANYTHING = threading.Thread.run.__code__, thread._WorkItem.run.__code__
 
 
@@ -33,9 +33,10 @@ def others_may_compute() -> bool:
     """Whether another thread may be inside a function of torch."""
     frames = sys._current_frames()
     del frames[threading.get_ident()]
-    threads = (each for each in threading.enumerate() if not getattr(each, "uses_weights", False))
-    ours = {each.ident for each in threads if each.name.startswith(_OWN_THREADS)}
-    return any(ident not in ours and _may_call_torch(frame) for ident, frame in frames.items())
+    for each in threading.enumerate():
+        if isinstance(each, BackgroundThread) and not each.uses_weights:
+            frames.pop(each.ident or 0, None)
+    return any(map(_may_call_torch, frames.values()))
 
 
 def _may_call_torch(frame: FrameType) -> bool:

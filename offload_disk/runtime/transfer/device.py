@@ -16,9 +16,8 @@ from offload_disk.alignment import align_up
 from offload_disk.errors import Fallbacks
 from offload_disk.io import Batch, Engine
 from offload_disk.plan import Footprint, Plan, Tier
-from offload_disk.runtime.clocks import Moment
+from offload_disk.runtime.counters import Counters, Moment
 from offload_disk.runtime.interrupts import uninterrupted
-from offload_disk.runtime.stats import Counters
 from offload_disk.runtime.transfer.layout import DEVICE_ALIGNMENT, Chunk, GroupLayout
 from offload_disk.runtime.transfer.load import Load
 from offload_disk.runtime.transfer.ring import Views
@@ -46,10 +45,10 @@ class DeviceTransport(Transport[DeviceTransfer]):
         self._chunk_bytes = _DEFAULT_CHUNK
         self._workers: Workers | None = None
         self._arena: torch.Tensor | None = None
-        self._chunks: dict[Load, list[tuple[Chunk, Batch | None]]] = {}
-        self._host_copies: dict[Load, HostCopy] = {}
-        self._device_copies: dict[Load, DeviceCopy] = {}
-        self._unfilled: dict[Load, torch.Tensor] = {}  # memory for residents that have not been started
+        self._chunks: dict[Load, list[tuple[Chunk, Batch | None]]] = self._new_cache()
+        self._host_copies: dict[Load, HostCopy] = self._new_cache()
+        self._device_copies: dict[Load, DeviceCopy] = self._new_cache()
+        self._unfilled: dict[Load, torch.Tensor] = self._new_cache()  # memory for residents that have not been started
         self._unplaced: deque[DeviceTransfer] = deque()
         self._under_way: set[DeviceTransfer] = set()
         self._last_use: dict[Any, Any] = {}  # compute stream -> the event after its last kernel on a slot
@@ -93,11 +92,6 @@ class DeviceTransport(Transport[DeviceTransfer]):
         if loads:
             self._quiesce()
         super().forget(loads)
-        for load in loads:
-            self._chunks.pop(load, None)
-            self._host_copies.pop(load, None)
-            self._device_copies.pop(load, None)
-            self._unfilled.pop(load, None)
 
     def drop_slots(self) -> None:
         self._quiesce()
@@ -133,7 +127,7 @@ class DeviceTransport(Transport[DeviceTransfer]):
     def start(self, load: Load, needed: bool) -> DeviceTransfer | None:
         self._place_waiting()
         # Reads may run ahead of the device slots, as far as there is staging. What rests in RAM takes none.
-        waiting = sum(each.load.layout.device_bytes for each in self._unplaced if each.load.tier is not Tier.HOST)
+        waiting = sum(each.layout.device_bytes for each in self._unplaced if each.load.tier is not Tier.HOST)
         if not needed and self._unplaced and waiting >= self._staging_bytes:
             return None
         if self._workers is None:
@@ -143,7 +137,7 @@ class DeviceTransport(Transport[DeviceTransfer]):
         if load not in self._chunks:
             chunks = load.layout.chunks(self._chunk_bytes)
             self._chunks[load] = [(c, self.engine.prepare(c.segments) if c.segments else None) for c in chunks]
-        transfer = DeviceTransfer(load, chunks=self._chunks[load], timeline=self.timeline)
+        transfer = DeviceTransfer(load, chunks=self._chunks[load])
         if load.tier is Tier.HOST and load.layout.image_bytes:
             transfer.host_copy = self._host_copies.setdefault(load, HostCopy(self.pin_residents))
             transfer.first_read = not transfer.host_copy.filled
@@ -258,7 +252,7 @@ class DeviceTransport(Transport[DeviceTransfer]):
         return self.counters.host.track(self.streams.host_buffer(self._staging_bytes, lock=True, staging=True).data)
 
     def _make_views(self, transfer: DeviceTransfer) -> Views:
-        layout = transfer.load.layout
+        layout = transfer.layout
         offsets = dict(layout.image_offsets()) if transfer.direct else dict(enumerate(layout.device_offsets))
         image, origin = transfer.image()
         places = {index: (image, origin + offset) for index, offset in offsets.items()}

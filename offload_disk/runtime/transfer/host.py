@@ -4,40 +4,25 @@ That is all, unless the load is compressed: then a thread decodes it.
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import torch
 
 from offload_disk.alignment import align_up
 from offload_disk.errors import Fallbacks
-from offload_disk.io import Batch, Engine, Ticket, host_buffer
+from offload_disk.io import Batch, Engine, host_buffer
 from offload_disk.plan import Footprint, Tier
+from offload_disk.runtime.counters import Counters
 from offload_disk.runtime.interrupts import uninterrupted
-from offload_disk.runtime.stats import Counters
-from offload_disk.runtime.transfer.decoding import DecodeJob, DecodingThread, Wave
+from offload_disk.runtime.transfer.host_transfer import DecodedTransfer, HostTransfer
 from offload_disk.runtime.transfer.layout import GroupLayout
-from offload_disk.runtime.transfer.load import Load, Progress, Transfer
-from offload_disk.runtime.transfer.page_cache import PageCache
+from offload_disk.runtime.transfer.load import Load
 from offload_disk.runtime.transfer.ring import Views
-from offload_disk.runtime.transfer.timeline import Track
 from offload_disk.runtime.transfer.transport import Transport
 from offload_disk.store import Extent, Memory, is_borrowed
-
-
-@dataclass(eq=False)
-class HostTransfer(Transfer):
-    buffer: torch.Tensor | None = None
-    ticket: Ticket | None = None
-    job: DecodeJob | None = None  # in place of both, for a compressed load
-
-    def cancel(self) -> None:
-        if self.job is not None and self.progress is not Progress.READY:
-            self.job.cancel()
-            self.progress = Progress.CANCELLED
-        if self.ticket is not None:
-            self.ticket.cancel()
-            self.progress = Progress.CANCELLED
+from offload_disk.threads import JobThread
 
 
 class HostTransport(Transport[HostTransfer]):
@@ -46,10 +31,11 @@ class HostTransport(Transport[HostTransfer]):
     def __init__(self, engine: Engine, counters: Counters, fallbacks: Fallbacks, pin_residents: bool = True) -> None:
         super().__init__(engine, counters, fallbacks, pin_residents)
         self._arena: torch.Tensor | None = None
-        self._batches: dict[Load, list[Batch]] = {}  # one for each wave
-        self._images: dict[Load, torch.Tensor] = {}  # of the packed loads that have arrived
-        self._decoding_thread: DecodingThread | None = None
-        self._page_cache = PageCache()
+        self._batches: dict[Load, list[Batch]] = self._new_cache()  # one for each wave
+        self._images: dict[Load, torch.Tensor] = self._new_cache()  # of the packed loads that have arrived
+        self._decoding_thread: JobThread | None = None
+        self._was_cached: dict[Load, bool] = self._new_cache()
+        self._last_was_cached = False
 
     def start(self, load: Load, needed: bool) -> HostTransfer | None:
         nbytes = _slot_bytes(load.layout)
@@ -61,31 +47,19 @@ class HostTransport(Transport[HostTransfer]):
         at = self._take_range(load, nbytes, needed)
         if at is None and not needed:
             return None
-        return self._stream(load, at, load not in self._images and self._page_cache.has(load))
+        return self._stream(load, at, load not in self._images and self._is_cached(load))
 
     def wait(self, transfer: HostTransfer) -> Views:
         if transfer.views is not None:
             return transfer.views
-        load, ticket = transfer.load, transfer.ticket
-        if (job := transfer.job) is not None:
-            job.wait()
-            if (first := job.waves[0].ticket) is not None and (last := job.waves[-1].ticket) is not None:
-                self._count_read(load, first.started, last.finished)
-            if load.packed:
-                self._images[load] = job.image
-            views, transfer.job = self._arrive(transfer), None
-            return views
-        if ticket is not None:
-            ticket.wait()
-            if self.timeline:
-                self.timeline.add(Track.DISK, load.name, ticket.started, ticket.finished)
-            load.layout.check_files()
-            self._count_read(load, ticket.started, ticket.finished)
-        transfer.ticket = None
+        transfer.wait()
+        load, tickets = transfer.load, transfer.tickets
+        if tickets:
+            self.counters.add_read(load.name, tickets[0].started, tickets[-1].finished, load.layout.image_bytes)
+        if load.packed and isinstance(transfer, DecodedTransfer):
+            self._images[load] = transfer.image
+        transfer.tickets = ()
         return self._arrive(transfer)
-
-    def leave(self, transfer: HostTransfer) -> None:
-        pass
 
     def retire(self, transfer: HostTransfer) -> None:
         transfer.cancel()
@@ -105,13 +79,6 @@ class HostTransport(Transport[HostTransfer]):
             if not (data := extent.memory()).is_cpu or is_borrowed(data)
         }
 
-    def forget(self, loads: set[Load]) -> None:
-        super().forget(loads)
-        self._page_cache.forget(loads)
-        for load in loads:
-            self._batches.pop(load, None)
-            self._images.pop(load, None)
-
     def drop_slots(self) -> None:
         if self._decoding_thread is not None:
             self._decoding_thread.stop()
@@ -119,9 +86,11 @@ class HostTransport(Transport[HostTransfer]):
         self._drop_arena()
         super().drop_slots()
 
-    def _count_read(self, load: Load, started: float, finished: float) -> None:
-        self.counters.bytes_read += load.layout.image_bytes
-        self.counters.clocks.add_read(started, finished, load.layout.image_bytes)
+    def _is_cached(self, load: Load) -> bool:
+        """A wrong "no" costs only a direct read. So while the page cache is cold, the kernel is asked once a pass."""
+        if self._was_cached.get(load, True) or load.restart or self._last_was_cached:
+            self._was_cached[load] = self._last_was_cached = load.layout.cached()
+        return self._was_cached[load]
 
     def _stream(self, load: Load, at: int | None, cached: bool) -> HostTransfer:
         """Bring a load to its range of the ring. `at` is None if there was no room."""
@@ -138,32 +107,30 @@ class HostTransport(Transport[HostTransfer]):
             cuts = [0, *layout.host_unpacking.stops] if layout.compressed else [0, layout.image_bytes]
             self._batches[load] = [self.engine.prepare(layout.segments(*wave)) for wave in pairwise(cuts)]
         if layout.compressed:
-            job = self._decode(load, buffer[at or 0 :][: _slot_bytes(layout)], cached)
-            return HostTransfer(load, at=at, job=job, first_read=load.packed and load not in self._images)
+            return self._decode(load, buffer[at or 0 :][: _slot_bytes(layout)], at, cached)
         ticket = self.engine.submit(self._batches[load][0], buffer, at or 0, cached=cached)
-        return HostTransfer(load, at=at, buffer=buffer, ticket=ticket)
+        return HostTransfer(load, at=at, image=buffer, image_at=at or 0, tickets=[ticket])
 
-    def _decode(self, load: Load, slot: torch.Tensor, cached: bool) -> DecodeJob:
-        unpacking = load.layout.host_unpacking
+    def _decode(self, load: Load, slot: torch.Tensor, at: int | None, cached: bool) -> DecodedTransfer:
+        unpacking, tickets = load.layout.host_unpacking, []
         decoding = self._decoding(load, unpacking)
         if self._decoding_thread is None:
             with uninterrupted():  # Ctrl-C inside `Thread.start` would lose the thread
-                self._decoding_thread = DecodingThread()
-        if (image := self._images.get(load)) is not None:
-            waves = [Wave(len(image), None)]
-        else:
+                self._decoding_thread = JobThread("decoder")
+        if (image := self._images.get(load)) is None:
             nbytes = load.layout.image_bytes
             image = self._allocate(nbytes, self.pin_residents) if load.packed else slot[unpacking.landing :]
-            reads = zip(pairwise([0, *unpacking.stops]), self._batches[load], strict=True)
-            waves = [Wave(stop, self.engine.submit(batch, image, at, cached=cached)) for (at, stop), batch in reads]
-        self._decoding_thread.send(job := DecodeJob(load, decoding, image, slot, waves, self.timeline))
-        return job
+            reads = zip([0, *unpacking.stops[:-1]], self._batches[load], strict=True)
+            tickets = [self.engine.submit(batch, image, start, cached=cached) for start, batch in reads]
+        transfer = DecodedTransfer(load, at=at, image=image, tickets=tickets, slot=slot, decoding=decoding)
+        transfer.first_read = load.packed and bool(tickets)
+        self._decoding_thread.submit(partial(transfer.run, self.counters))
+        return transfer
 
     def _make_views(self, transfer: HostTransfer) -> Views:
-        layout = transfer.load.layout
-        if (job := transfer.job) is not None:
-            return Views(layout.host_views([(job.image, run.at) for run in layout.file_runs], job.slot))
-        return Views(layout.host_views([(transfer.buffer, (transfer.at or 0) + run.at) for run in layout.file_runs]))
+        places = [(transfer.image, transfer.image_at + run.at) for run in transfer.layout.file_runs]
+        slot = transfer.slot if isinstance(transfer, DecodedTransfer) else None
+        return Views(transfer.layout.host_views(places, slot))
 
     def _drop_arena(self) -> None:
         self._views.clear()

@@ -89,11 +89,8 @@ class GroupLayout:
 
     def cached(self) -> bool:
         """Whether the page cache has every file run."""
-        return all(
-            run.source.file.cached(run.start, run.end - run.start)
-            for run in self.file_runs
-            if isinstance(run.source, SourceFile)
-        )
+        files = ((run.source.file, run) for run in self.file_runs if isinstance(run.source, SourceFile))
+        return all(file.cached(run.start, run.end - run.start) for file, run in files)
 
     def image_offsets(self) -> Iterator[tuple[int, int]]:
         """Each file extent's index and its place in the host image."""

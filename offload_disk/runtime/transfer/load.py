@@ -39,5 +39,9 @@ class Transfer:
     views: Views | None = None
     first_read: bool = False  # it brings a load from disk into the RAM where that stays
 
+    @property
+    def layout(self) -> GroupLayout:
+        return self.load.layout
+
     def cancel(self) -> None:
         """Drop what has not started. Safe in any state, and again."""

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from offload_disk.errors import Fallbacks, OffloadError
 from offload_disk.io import Engine, Guard, address_space_left
 from offload_disk.plan import Plan, Tier
-from offload_disk.runtime.stats import Counters
-from offload_disk.runtime.transfer.host import HostTransfer, HostTransport
+from offload_disk.runtime.counters import Counters
+from offload_disk.runtime.transfer.host import HostTransport
+from offload_disk.runtime.transfer.host_transfer import HostTransfer
 from offload_disk.runtime.transfer.layout import GroupLayout
 from offload_disk.runtime.transfer.load import Load, Progress
 from offload_disk.runtime.transfer.ring import Views
@@ -23,7 +24,7 @@ MAP_FROM_BYTES = 256 << 20
 
 class _Mapped(NamedTuple):
     mappings: list[OwnMapping]  # one for each file run
-    guards: list[Guard]  # theirs
+    guards: list[Guard]  # one for each mapping
     views: Views
 
 
@@ -35,7 +36,7 @@ class MappedTransfer(HostTransfer):
 class MappedTransport(HostTransport):
     def __init__(self, engine: Engine, counters: Counters, fallbacks: Fallbacks, pin_residents: bool = True) -> None:
         super().__init__(engine, counters, fallbacks, pin_residents)
-        self._idle: dict[Load, _Mapped] = {}  # with no page mapped, and held by nobody
+        self._idle: dict[Load, _Mapped] = self._new_cache()  # with no page mapped, and held by nobody
         self._in_arena: set[HostTransfer] = set()
         self._in_use: set[MappedTransfer] = set()  # their guards are armed, and their bytes count as held
         self._keeps_idle = True
@@ -46,8 +47,8 @@ class MappedTransport(HostTransport):
     def wait(self, transfer: HostTransfer) -> Views:
         if transfer.views is not None or not isinstance(transfer, MappedTransfer):
             return super().wait(transfer)
-        transfer.load.layout.check_files()
-        nbytes = transfer.load.layout.image_bytes
+        transfer.layout.check_files()
+        nbytes = transfer.layout.image_bytes
         self.counters.bytes_read += nbytes
         self.counters.bytes_mapped += nbytes
         if self._arena is not None and not self._in_arena:
@@ -66,15 +67,13 @@ class MappedTransport(HostTransport):
             # A mapping shows the file as it is now, so it must have stayed the same all through the use.
             for mapping in transfer.mapped.mappings:
                 mapping.check()
-        else:
-            super().leave(transfer)
 
     def retire(self, transfer: HostTransfer) -> None:
         self._in_arena.discard(transfer)
         if isinstance(transfer, MappedTransfer):
             self._end_use(transfer)
-            guards = transfer.mapped.guards
-            if self._keeps_idle and not transfer.mapped.views.held() and not any(guard.faulted for guard in guards):
+            _, guards, views = transfer.mapped
+            if self._keeps_idle and not views.held() and not any(guard.faulted for guard in guards):
                 for guard in guards:
                     guard.drop()
                 self._idle[transfer.load] = transfer.mapped
@@ -91,11 +90,6 @@ class MappedTransport(HostTransport):
             self._end_use(transfer)
         super().drop_slots()
 
-    def forget(self, loads: set[Load]) -> None:
-        super().forget(loads)
-        for load in loads:
-            self._idle.pop(load, None)
-
     def _stream(self, load: Load, at: int | None, cached: bool) -> HostTransfer:
         mappable = cached and not self._decodes and not load.layout.compressed
         worth_mapping = mappable and self._streamed_bytes >= MAP_FROM_BYTES and self._arena_can_go()
@@ -110,7 +104,7 @@ class MappedTransport(HostTransport):
     def _end_use(self, transfer: MappedTransfer) -> None:
         if transfer in self._in_use:
             self._in_use.remove(transfer)
-            self.counters.host.add(-transfer.load.layout.image_bytes)
+            self.counters.host.add(-transfer.layout.image_bytes)
             for guard in transfer.mapped.guards:
                 guard.disarm()
 

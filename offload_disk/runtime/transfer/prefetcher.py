@@ -6,15 +6,16 @@ An exception can strike between any two steps of this bookkeeping, and nothing h
 
 import time
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from offload_disk.runtime.profiling import phase
+from offload_disk.runtime.counters import Track, phase
+from offload_disk.runtime.torch_private import after_backward, backward_task
 from offload_disk.runtime.transfer.load import Load, Progress, Transfer
 from offload_disk.runtime.transfer.order import Order
 from offload_disk.runtime.transfer.ring import Views
-from offload_disk.runtime.transfer.timeline import Track
 from offload_disk.runtime.transfer.transport import Transport
+from offload_disk.runtime.turn import Turn
 
 _WINDOW = 128
 """How many uses to look ahead at most. Slots end the window sooner unless the groups are small or resident."""
@@ -34,20 +35,35 @@ class _Expected(NamedTuple):
 class Prefetcher:
     """A transfer lives while it is bound or expected, so a group that is needed again soon is read once."""
 
-    def __init__(self, transport: Transport[Any], order: Order) -> None:
-        self.transport = transport
-        self.order = order
-        self.loads: dict[Hashable, Load] = {}
+    def __init__(self, transport: Transport[Any], lock: Turn) -> None:
+        self._order = Order()
+        self._lock, lock.rebuild = lock, self.reset
+        self._backward_task = -1
+        self.start(transport)
+
+    def start(self, transport: Transport[Any]) -> None:
+        """Use this transport from now on, and forget the old one without touching it. A plan must follow."""
+        self.transport, self._counters = transport, transport.counters
+        self.loads: dict[Hashable, Load] = {}  # by the key of each use
         self._unneeded: set[Load] = set()  # their uses are expected to be skipped
         self._transfers: dict[Load, Transfer] = {}
         self._window: deque[_Expected] = deque()
         self._in_backward: Transfer | None = None  # backward does not say when it is done with a group
         self._uses = 0  # acquired, and not yet released
 
-    def acquire(self, key: Hashable, load: Load, backward: bool = False) -> tuple[Transfer, Views]:
-        """Wait for a load. The caller must `release` the transfer."""
+    def follow(self, loads: dict[Hashable, Load], seed: Mapping[Hashable, Hashable]) -> None:
+        """Adopt a new plan: each use's group, and the use to expect after each until the real order has been seen."""
+        self._order.follow(self.loads.keys(), loads.keys())
+        self.loads, self._order.seed = loads, seed
+
+    def acquire(self, key: Hashable, load: Load) -> tuple[Transfer, Views]:
+        """Wait for a group, as the use named `key`. The caller must `release` the transfer."""
+        backward = (task := backward_task()) != -1
+        if backward and task != self._backward_task:
+            self._backward_task = task
+            after_backward(self._after_backward)
         if self._in_backward is not None and not (backward and self._in_backward.load is load):
-            self.end_backward_use()
+            self._end_backward_use()
         if (transfer := self._in_backward) is not None:
             self._hold(transfer)
         else:
@@ -72,7 +88,7 @@ class Prefetcher:
 
     def skip(self, key: Hashable) -> None:
         """Record a use that did not need its load."""
-        as_predicted = self.order.see(key)
+        as_predicted = self._order.see(key)
         if self._window and self._window[0].key == key:
             self._let_go(self._window.popleft().transfer)
         if not as_predicted:
@@ -80,8 +96,9 @@ class Prefetcher:
         if not as_predicted or not self._window:
             self._top_up()
 
-    def expect(self, loads: set[Load], needed: bool) -> None:
-        """Say whether the coming uses of these loads will need them, or be skipped."""
+    def expect(self, keys: Iterable[Hashable], needed: bool) -> None:
+        """Say whether the coming uses with these keys will need their groups, or be skipped."""
+        loads = {self.loads[key] for key in keys if key in self.loads}
         if not needed:
             self._unneeded |= loads
         elif not self._unneeded.isdisjoint(loads):
@@ -90,7 +107,15 @@ class Prefetcher:
                 self._let_go(self._window.pop().transfer)
             self._top_up()
 
-    def end_backward_use(self) -> None:
+    def note_possible_use(self, key: Hashable) -> None:
+        self._order.see_aside(key)
+
+    def _after_backward(self) -> None:
+        with self._lock.if_free() as has_turn:
+            if has_turn:  # otherwise the next use ends it
+                self._lock.change(self._end_backward_use)
+
+    def _end_backward_use(self) -> None:
         transfer, self._in_backward = self._in_backward, None
         if transfer is not None:
             self.release(transfer)
@@ -119,8 +144,8 @@ class Prefetcher:
 
     def _claim(self, key: Hashable, load: Load) -> tuple[Transfer, bool]:
         """The transfer for this use, and whether the use was the next that was expected."""
-        as_predicted = self.order.see(key)
-        window, counters = self._window, self.transport.counters
+        as_predicted = self._order.see(key)
+        window, counters = self._window, self._counters
         transfer: Transfer | None = self._transfers.get(load) or self.transport.residents.get(load)
         if load not in self.transport.residents:
             counters.prefetch_hits += transfer is not None
@@ -146,7 +171,7 @@ class Prefetcher:
     def _drop_wrong_guesses(self) -> None:
         previous, right = None, 0
         for expected in self._window:
-            if self.order.predict(right, previous) != expected.key:
+            if self._order.predict(right, previous) != expected.key:
                 break
             previous, right = expected.key, right + 1
         while len(self._window) > right:
@@ -155,7 +180,7 @@ class Prefetcher:
     def _top_up(self) -> None:
         window, transport = self._window, self.transport
         while len(window) < _WINDOW:
-            key = self.order.predict(len(window), window[-1].key if window else None)
+            key = self._order.predict(len(window), window[-1].key if window else None)
             if key is None:
                 return
             load = self.loads.get(key.key if isinstance(key, Backward) else key)
@@ -174,16 +199,15 @@ class Prefetcher:
     def _wait(self, transfer: Transfer) -> Views:
         if transfer.progress is Progress.READY:
             return self.transport.wait(transfer)
-        transport, clocks = self.transport, self.transport.counters.clocks
+        transport, counters = self.transport, self._counters
         # The device passes `start` when its earlier kernels end, and `end` when the weights are there.
         called, start = time.monotonic(), transport.now()
         views = phase("wait", transport.wait, transfer)
         end = transport.now()
-        transport.counters.wait_seconds += time.monotonic() - called
+        counters.wait_seconds += time.monotonic() - called
         first_load = transport.stays(transfer.load) or transfer.first_read
-        (clocks.idle_first_load if first_load else clocks.idle_streaming).add(start, end)
-        if transport.timeline:
-            transport.timeline.add(Track.STALL, transfer.load.name, start, end)
+        (counters.idle_first_load if first_load else counters.idle_streaming).add(start, end)
+        counters.add_span(Track.STALL, transfer.load.name, start, end)
         return views
 
     def _hold(self, transfer: Transfer) -> None:

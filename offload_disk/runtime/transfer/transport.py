@@ -5,23 +5,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from offload_disk.codec import Decoder, Decoding
 from offload_disk.errors import Fallbacks
 from offload_disk.io import Engine
 from offload_disk.plan import Footprint, Plan, Tier
-from offload_disk.runtime.clocks import Moment
-from offload_disk.runtime.stats import Counters
+from offload_disk.runtime.counters import Counters, Moment
 from offload_disk.runtime.transfer.layout import GroupLayout
 from offload_disk.runtime.transfer.load import Load, Progress, Transfer
 from offload_disk.runtime.transfer.ring import Ring, Views
 from offload_disk.runtime.transfer.streams import StreamDevice
-from offload_disk.runtime.transfer.timeline import Timeline
 from offload_disk.runtime.transfer.unpacking import Unpacking
 from offload_disk.store import Extent
 
-VIEW_CACHE = 4
+_VIEW_CACHE = 4
 """The number of ring offsets for which a load keeps its views."""
 
 _Transfer = TypeVar("_Transfer", bound=Transfer)
@@ -38,12 +36,12 @@ class Transport(ABC, Generic[_Transfer]):
         self.counters = counters
         self.fallbacks = fallbacks
         self.pin_residents = pin_residents
-        self.timeline: Timeline | None = None
         self.ring = Ring(0, 0, 0)
-        self.residents: dict[Load, _Transfer] = {}
         self.loads: set[Load] = set()
-        self._views: dict[Load, dict[int, Views]] = {}
-        self._decodings: dict[Load, Decoding] = {}
+        self._caches: list[dict[Load, Any]] = []
+        self.residents: dict[Load, _Transfer] = self._new_cache()
+        self._views: dict[Load, dict[int, Views]] = self._new_cache()
+        self._decodings: dict[Load, Decoding] = self._new_cache()
 
     def stays(self, load: Load) -> bool:
         """Whether the load is used where it rests, and takes no slot."""
@@ -59,7 +57,6 @@ class Transport(ABC, Generic[_Transfer]):
     def wait(self, transfer: _Transfer) -> Views:
         """Return once the calling thread may compute with the load."""
 
-    @abstractmethod
     def leave(self, transfer: _Transfer) -> None:
         """One use has ended. Raises if that use may have seen wrong bytes."""
 
@@ -103,9 +100,8 @@ class Transport(ABC, Generic[_Transfer]):
     def forget(self, loads: set[Load]) -> None:
         """Free all that is kept for these loads."""
         for load in loads:
-            self.residents.pop(load, None)
-            self._views.pop(load, None)
-            self._decodings.pop(load, None)
+            for cache in self._caches:
+                cache.pop(load, None)
 
     def drop_slots(self) -> None:
         """Free the arena, in whatever state. A range that someone holds keeps it alive until they let go."""
@@ -118,6 +114,11 @@ class Transport(ABC, Generic[_Transfer]):
         self.forget(self.loads)
 
     # For the subclasses
+
+    def _new_cache(self) -> dict[Load, Any]:
+        """A dictionary from which `forget` removes the groups."""
+        self._caches.append({})
+        return self._caches[-1]
 
     @cached_property
     def _decoder(self) -> Decoder:
@@ -152,7 +153,7 @@ class Transport(ABC, Generic[_Transfer]):
         else:
             known = self._views.setdefault(load, {})
             if at not in known:
-                if len(known) >= VIEW_CACHE:
+                if len(known) >= _VIEW_CACHE:
                     del known[next(iter(known))]
                 known[at] = self._make_views(transfer)
             views = known[at]

@@ -5,11 +5,10 @@ has no device slot yet; the copier waits for the slot. It also decodes a compres
 """
 
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
-from queue import SimpleQueue
 from typing import Any
 
 import torch
@@ -18,30 +17,11 @@ from offload_disk.alignment import align_up
 from offload_disk.codec import Decoding
 from offload_disk.io import Batch, Engine, HostBuffer, Ticket
 from offload_disk.io.staging import StagingRing
-from offload_disk.runtime.stats import Counters
+from offload_disk.runtime.counters import Counters, Track
 from offload_disk.runtime.transfer.layout import Chunk
 from offload_disk.runtime.transfer.load import Progress, Transfer
 from offload_disk.runtime.transfer.streams import StreamDevice
-from offload_disk.runtime.transfer.timeline import Timeline, Track
-
-
-class Latch:
-    """A `threading.Event` that is safe under Ctrl-C, which can leave the condition inside that one locked."""
-
-    def __init__(self) -> None:
-        self.is_set = False
-        self._closed = threading.Lock()
-        self._closed.acquire()
-
-    def set(self) -> None:
-        self.is_set = True
-        with suppress(RuntimeError):  # set before
-            self._closed.release()
-
-    def wait(self) -> None:
-        while not self.is_set:
-            if self._closed.acquire(timeout=0.05):
-                self.set()  # lets the next waiter through
+from offload_disk.threads import JobThread, Latch
 
 
 @dataclass(eq=False)
@@ -69,7 +49,6 @@ class DeviceTransfer(Transfer):
     device_copy: DeviceCopy | None = None
     decoding: Decoding | None = None
     direct: bool = False  # read from the file straight into the device slot
-    timeline: Timeline | None = None
     target: torch.Tensor | None = None
     free: Sequence[Any] = ()  # events after which `target` may be written
     ready: Any = None  # the event after which `target` may be read
@@ -133,30 +112,15 @@ class Workers:
         self._counters = counters
         self._staging = staging
         self._leases: StagingRing[_Lease] = StagingRing(0 if staging is None else len(staging))
-        self._to_read: SimpleQueue[DeviceTransfer | None] = SimpleQueue()
-        self._to_copy: SimpleQueue[_ChunkTransfer | DeviceTransfer | None] = SimpleQueue()
-        self._threads = [
-            threading.Thread(target=self._serve, args=(queue, step), name=f"offload-disk-{name}", daemon=True)
-            for name, queue, step in (("reader", self._to_read, self._read), ("copier", self._to_copy, self._copy))
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._reader, self._copier = JobThread("reader"), JobThread("copier")
 
     def send(self, transfer: DeviceTransfer) -> None:
-        self._to_read.put(transfer)
+        self._reader.submit(partial(self._read, transfer))
 
     def stop(self) -> None:
         """End the threads. Every transfer that was sent must have a slot or be cancelled."""
-        self._to_read.put(None)
-        if threading.current_thread() not in self._threads:  # the collector can run a finalizer on any thread
-            for thread in self._threads:
-                thread.join()
-
-    def _serve(self, queue: SimpleQueue[Any], step: Callable[[Any], None]) -> None:
-        while (item := queue.get()) is not None:
-            step(item)
-            del item
-        self._to_copy.put(None)
+        self._reader.submit(self._copier.stop)
+        self._reader.stop(wait=threading.current_thread() is not self._copier)  # a finalizer can run on the copier
 
     def _read(self, transfer: DeviceTransfer) -> None:
         try:
@@ -166,13 +130,13 @@ class Workers:
                 self._device.wait_free(transfer.free, on_host=True)
             host_copy = transfer.host_copy
             if host_copy is not None and host_copy.buffer is None and not transfer.abandoned:
-                host_copy.buffer = self._device.host_buffer(transfer.load.layout.image_bytes, host_copy.lock)
+                host_copy.buffer = self._device.host_buffer(transfer.layout.image_bytes, host_copy.lock)
                 self._counters.host.track(host_copy.buffer.data)
             reads = host_copy is None or not host_copy.filled
             if reads and host_copy is not None and host_copy.copied is not None:
                 self._device.wait_host_free(host_copy.copied)
             on_host = bool(transfer.chunks) and not self._engine.reads_to_device
-            cached = reads and on_host and transfer.load.layout.cached()
+            cached = reads and on_host and transfer.layout.cached()
             for chunk, batch in transfer.chunks:
                 if transfer.abandoned:
                     break
@@ -184,11 +148,11 @@ class Workers:
                             item.ticket = self._engine.submit(batch, buffer, at, cached=cached)
                             transfer.tickets.append(item.ticket)
                 finally:
-                    self._to_copy.put(item)
+                    self._copier.submit(partial(self._copy, item))
         except BaseException as error:
             transfer.fail(error)
         finally:
-            self._to_copy.put(transfer)
+            self._copier.submit(partial(self._copy, transfer))
 
     def _choose_memory(self, item: _ChunkTransfer) -> tuple[torch.Tensor, int]:
         """Decide where the chunk lies before its copy. Returns that buffer and offset."""
@@ -233,20 +197,16 @@ class Workers:
             if isinstance(item, _ChunkTransfer):
                 if item.ticket is not None and transfer.abandoned:
                     item.ticket.cancel()
-                if item.lease is not None:
-                    item.lease.handled.set()
+                if (lease := item.lease) is not None:
+                    lease.handled.set()
             else:
                 transfer.issued.set()
 
     def _copy_chunk(self, item: _ChunkTransfer) -> None:
-        transfer, chunk, device, timeline = item.transfer, item.chunk, self._device, item.transfer.timeline
-        clocks = self._counters.clocks
+        transfer, chunk, device, counters = item.transfer, item.chunk, self._device, self._counters
         if item.ticket is not None and not transfer.abandoned:
             device.wait_read(item.ticket)
-            self._counters.bytes_read += chunk.length
-            clocks.add_read(item.ticket.started, item.ticket.finished, chunk.length)
-            if timeline:
-                timeline.add(Track.DISK, transfer.load.name, item.ticket.started, item.ticket.finished)
+            counters.add_read(transfer.load.name, item.ticket.started, item.ticket.finished, chunk.length)
         if transfer.abandoned or item.source is None:
             return
         source = item.source if item.stage is None else item.stage.copy_(item.source)
@@ -257,7 +217,7 @@ class Workers:
             image, origin = transfer.image()
             device.wait_free(transfer.free)
             transfer.free = ()
-            start = device.timestamp() if timeline or clocks.times_next_copy() else None
+            start = device.timestamp() if counters.times_next_copy() else None
             try:
                 for offset, target, length in chunk.copies:
                     at = origin + target
@@ -268,11 +228,10 @@ class Workers:
                     item.lease.copied = copied
                 if transfer.host_copy is not None:
                     transfer.host_copy.copied = copied
-            self._counters.bytes_copied += chunk.length
+            counters.bytes_copied += chunk.length
             if start is not None:
-                clocks.bus.add(start, end := device.timestamp(), chunk.length)
-                if timeline:
-                    timeline.add(Track.COPY, transfer.load.name, start, end)
+                counters.bus.add(start, end := device.timestamp(), chunk.length)
+                counters.add_span(Track.COPY, transfer.load.name, start, end)
         if item.lease is None and chunk.memory is None and transfer.host_copy is None:
             device.wait_host_free(copied)  # the chunk's own buffer goes with the item
 
@@ -281,7 +240,7 @@ class Workers:
         if transfer.abandoned:
             return
         if transfer.tickets:
-            transfer.load.layout.check_files()
+            transfer.layout.check_files()
         if transfer.host_copy is not None:
             transfer.host_copy.filled = True
         if transfer.decoding is not None:
@@ -289,7 +248,7 @@ class Workers:
         transfer.ready = self._device.record(self._device.copy_stream)
 
     def _decode(self, transfer: DeviceTransfer, decoding: Decoding) -> None:
-        layout, device = transfer.load.layout, self._device
+        layout, device = transfer.layout, self._device
         transfer.placed.wait()
         with transfer.lock:
             if transfer.abandoned:
@@ -299,11 +258,11 @@ class Workers:
             buffer, at = transfer.image()
             image = buffer[at : at + layout.device_bytes]
             slot = transfer.target[transfer.at or 0 :][: decoding.destination_bytes]
-            start = device.timestamp() if transfer.timeline else None
+            start = None if self._counters.timeline is None else device.timestamp()
             stops = layout.device_unpacking.stops if transfer.device_copy is None else [layout.device_bytes]
             for wave in pairwise([0, *stops]):
                 decoding.run(image, slot, *wave)
             if transfer.device_copy is not None:
                 transfer.device_copy.filled = True
-            if transfer.timeline:
-                transfer.timeline.add(Track.COPY, f"decode {transfer.load.name}", start, device.timestamp())
+            if start is not None:
+                self._counters.add_span(Track.COPY, f"decode {transfer.load.name}", start, device.timestamp())

@@ -4,12 +4,13 @@ from collections import deque
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Generic, TypeVar
+from typing import TypeVar
 from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
 
 from offload_disk.runtime.transfer.ring import Views
+from offload_disk.runtime.weights.memory import plain_mode
 from offload_disk.store import mapping_of
 
 _RECENT = 64
@@ -64,34 +65,40 @@ class Alias:
         return self.views is not None and self.views.holders(self.index) > 1
 
 
-class Aliases(Generic[_Weight]):
-    """A weight has one alias at most. Besides, snapshots and casts *share* the RAM of a value without writing it."""
+class Aliases(dict[_Weight, Alias]):
+    """Each weight's alias, if it has one. Snapshots and casts *share* the RAM of a value, and never write to it."""
 
     def __init__(self) -> None:
-        self.of: dict[_Weight, Alias] = {}
         self.recently_kept: deque[_Weight] = deque(maxlen=_RECENT)
         self._addresses: list[torch.Tensor] = []  # exposed memory, which stays allocated until the model's next call
         self._sharers: WeakKeyDictionary[_Weight, WeakSet[object]] = WeakKeyDictionary()
 
-    def add(self, weight: _Weight, alias: Alias) -> None:
-        self.of[weight] = alias
-        if alias.state is State.KEPT:
-            self.recently_kept.append(weight)
-            if alias.views is not None and alias.tensor.is_cpu:
-                _kept[alias.tensor.untyped_storage()] = ref(alias.views), alias.index
-        elif alias.state is State.EXPOSED:
-            self._addresses.append(alias.tensor)
+    def keep(self, weight: _Weight, views: Views, index: int) -> None:
+        """Someone still views a weight whose `forward` has ended. Writes to either must show in the other."""
+        with plain_mode():
+            tensor = views.tensors[index].detach()
+        self[weight] = Alias(State.KEPT, tensor, tensor._version, views, index)
+        self.recently_kept.append(weight)
+        if tensor.is_cpu:
+            _kept[tensor.untyped_storage()] = ref(views), index
+
+    def expose(self, weight: _Weight, tensor: torch.Tensor) -> None:
+        self[weight] = Alias(State.EXPOSED, tensor, 0)
+        self._addresses.append(tensor)
 
     def remove(self, aliases: Mapping[_Weight, Alias]) -> None:
         for weight, alias in aliases.items():
-            if self.of.get(weight) is alias:
-                del self.of[weight]
+            if self.get(weight) is alias:
+                del self[weight]
 
-    def in_state(self, *states: State) -> dict[_Weight, Alias]:
-        return {weight: alias for weight, alias in list(self.of.items()) if alias.state in states}
+    def end_exposure(self, weight: _Weight) -> None:
+        """The address stays valid, but a write to it no longer reaches the weight."""
+        if weight in self and self[weight].state is State.EXPOSED:
+            del self[weight]
 
     def end_exposures(self) -> None:
-        self.remove(self.in_state(State.EXPOSED))
+        for weight in list(self):
+            self.end_exposure(weight)
         self._addresses.clear()
 
     def share(self, weight: _Weight, other: object, mutual: _Weight | None = None) -> None:

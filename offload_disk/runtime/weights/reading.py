@@ -7,11 +7,12 @@ from functools import partial
 
 import torch
 
+from offload_disk.runtime.weights import commits
 from offload_disk.runtime.weights.aliases import State
 from offload_disk.runtime.weights.memory import CPU, copy_of, move, plain_mode
+from offload_disk.runtime.weights.spilling import SMALL
 from offload_disk.runtime.weights.table import Weight, WeightTable
 from offload_disk.runtime.weights.value import Value
-from offload_disk.runtime.weights.writeback import SMALL
 from offload_disk.store import Memory, SourceFile
 
 
@@ -33,13 +34,13 @@ def lend(weight: Weight) -> Iterator[torch.Tensor]:
             yield loaded
             return
         # A cast shares its resident with the weight that it was made of, whose alias may have been written.
-        may_peek = has_turn and not (table.aliases.of and table.aliases.is_shared(weight))
+        may_peek = has_turn and not (table.aliases and table.aliases.is_shared(weight))
         stored = fetcher.peek(value.extent) if may_peek else None
         if stored is None and has_turn and fetcher.is_worth_learning(small=value.nbytes <= SMALL):
             stored = loan.enter_context(fetcher.borrow(read_key(weight), value.extent))
         with plain_mode():
             if stored is None:
-                fetcher.note_unplanned_read()
+                table.counters.stand_in_reads += 1
                 stored = table.store.read(value.extent)
             base = value.finish(stored, table.device)
         yield base
@@ -57,7 +58,7 @@ def reloader(key: Hashable, weight: Weight) -> Callable[[], torch.Tensor]:
 
 
 def is_read_by_row(weight: Weight) -> bool:
-    return weight.value.extent in weight.table.by_row and weight.state is State.STORED
+    return weight.extent in weight.table.by_row and weight.state is State.STORED
 
 
 def rows(weight: Weight, numbers: Sequence[int]) -> torch.Tensor:
@@ -74,12 +75,13 @@ def mapped(weight: Weight) -> torch.Tensor:
             return duplicate(weight.table, copy(weight, CPU))
         if isinstance(source := value.extent.source, Memory):
             return value.extent.view(source.data, value.extent.offset)
-        return weight.table.store.map(weight.table.store.originals.plain(value.extent))
+        store = weight.table.store
+        return store.map(store.originals.plain(value.extent))
 
 
 def duplicate(table: WeightTable, tensor: torch.Tensor) -> torch.Tensor:
     """A copy of a CPU tensor that takes no anonymous memory unless it is small."""
-    in_file = table.policy.spills and not table.closed and tensor.nbytes >= SMALL
+    in_file = table.spills and not table.closed and tensor.nbytes >= SMALL
     return table.store.map_copy(tensor) if in_file else tensor.clone()
 
 
@@ -87,9 +89,9 @@ def duplicate(table: WeightTable, tensor: torch.Tensor) -> torch.Tensor:
 def _current(weight: Weight) -> Iterator[tuple[bool, Value, torch.Tensor | None]]:
     """Yields whether this thread has the turn, the weight's value, and the tensor to read instead if there is one."""
     table = weight.table
-    with table.fetcher.turn.if_free() as has_turn:
+    with table.lock.if_free() as has_turn:
         if has_turn and weight.state in (State.KEPT, State.EXPOSED):
-            table.take_writes([weight])
+            commits.take_writes(table, [weight])
         loaded = weight.loaded if has_turn else _unstored_write(weight)
         value = weight.value
         if weight.plain is None:
@@ -105,7 +107,7 @@ def _current(weight: Weight) -> Iterator[tuple[bool, Value, torch.Tensor | None]
 
 def _unstored_write(weight: Weight) -> torch.Tensor | None:
     """A copy of an alias that may be ahead of the value. The alias's slot can be refilled at any moment."""
-    aliases = weight.table.aliases.of
+    aliases = weight.table.aliases
     alias = aliases.get(weight)
     if alias is None or not (alias.written or alias.state is State.EXPOSED):
         return None
@@ -117,8 +119,8 @@ def _unstored_write(weight: Weight) -> torch.Tensor | None:
 
 def _check_file(value: Value) -> None:
     """A loaded weight may be a mapping, which shows its file as that is now."""
-    if isinstance(value.extent.source, SourceFile):
-        value.extent.source.check()
+    if isinstance(source := value.extent.source, SourceFile):
+        source.check()
 
 
 def _reload(table: WeightTable, key: Hashable, name: str, value: Value) -> torch.Tensor:

@@ -7,7 +7,7 @@ import torch
 
 from offload_disk.errors import OffloadError
 from offload_disk.runtime.torch_private import DisableTorchFunctionSubclass
-from offload_disk.runtime.weights import reading
+from offload_disk.runtime.weights import commits, reading
 from offload_disk.runtime.weights.memory import CPU, copy_of, plain_mode
 from offload_disk.runtime.weights.table import Weight
 from offload_disk.runtime.weights.value import Value
@@ -18,14 +18,14 @@ from offload_disk.store import is_borrowed
 def edit(weight: Weight, blank: bool) -> Iterator[torch.Tensor]:
     """A tensor whose content after the block is the weight's new value. If that fails, the old value stands."""
     table = weight.table
-    with table.turn():
+    with table.locked():
         if weight.plain is not None:
             yield weight.plain
             torch.autograd.graph.increment_version(weight.plain)
             table.note_write(weight)
             return
         table.require_open(weight.name)
-        table.take_writes([weight])
+        commits.take_writes(table, [weight])
         if (loaded := weight.loaded) is not None:
             yield loaded
             torch.autograd.graph.increment_version(loaded)
@@ -33,7 +33,7 @@ def edit(weight: Weight, blank: bool) -> Iterator[torch.Tensor]:
         with plain_mode():
             base = weight.value.blank(table.device) if blank else reading.copy(weight)
         yield base
-        table.commit_if_changed(weight, Value.of(base))
+        commits.commit(weight, Value.of(base))
         if blank:
             table.left_behind.supersede([weight.name])
 
@@ -41,7 +41,7 @@ def edit(weight: Weight, blank: bool) -> Iterator[torch.Tensor]:
 def assign(old: Weight, tensor: torch.Tensor) -> Weight:
     """The weight that a stand-in has after `.data = tensor`."""
     table = old.table
-    with table.turn(), DisableTorchFunctionSubclass():
+    with table.locked(), DisableTorchFunctionSubclass():
         if old.plain is None:
             table.require_open(old.name)
         if tensor.is_meta or tensor.layout != torch.strided or hasattr(tensor, "__tensor_flatten__"):
@@ -54,37 +54,36 @@ def assign(old: Weight, tensor: torch.Tensor) -> Weight:
         tensor = tensor.detach().resolve_conj().resolve_neg()
         with plain_mode():  # a view of a slot or of a mapped file would not last
             value = Value.of(copy_of(tensor) if is_borrowed(tensor) else tensor)
-        weight = table.add(old.name, old.value)
+        weight = table.add(old.name, value)
         if old.plain is not None and tensor.device == table.device:
             table.make_plain(weight, tensor.as_subclass(torch.Tensor))
             return weight
         table.require_open(old.name)
         table.left_behind.add(old.name, tensor, weight)
-        table.commit(weight, value)
+        commits.commit(weight, value)
         return weight
 
 
 def expose(weight: Weight) -> torch.Tensor:
     """The value for code that takes its address. It stays there until the model's next call."""
     table = weight.table
-    with table.turn():
+    with table.locked():
         if weight.plain is not None:
             return weight.plain
         table.require_open(weight.name)
-        if weight not in table.aliases.of:
-            table.expose(weight, reading.mapped(weight) if table.device == CPU else _copy_on_device(weight))
-        return table.aliases.of[weight].tensor
+        if weight not in table.aliases:
+            table.aliases.expose(weight, reading.mapped(weight) if table.device == CPU else _copy_on_device(weight))
+        return table.aliases[weight].tensor
 
 
 def _copy_on_device(weight: Weight) -> torch.Tensor:
     """Code that takes the address of every weight puts the whole model on the device."""
-    fetcher = weight.table.fetcher
-    copy = fetcher.counters.device.track(reading.copy(weight))
-    if fetcher.exceeds_plan():
-        fetcher.fallbacks.note(
+    table, copy = weight.table, reading.copy(weight)
+    if table.fetcher.count_outside_plan(copy):
+        table.fallbacks.note(
             "addresses",
             f"Something takes the addresses of offloaded weights, such as {weight.name}, so copies of them stay on "
-            f"{fetcher.device} until the model's next call, outside the plan. Use state_dict() to read weights.",
+            f"{table.device} until the model's next call, outside the plan. Use state_dict() to read weights.",
         )
     return copy
 
