@@ -1,4 +1,4 @@
-"""Learns what runs in a loop, so that memory can follow it.
+"""Detects which modules are called in a loop, so that the plan can give them memory first.
 
 A tiled or chunked VAE's decoder is called many times in a row while the denoiser is idle, and so is one of two experts.
 """
@@ -9,8 +9,8 @@ from statistics import median_low
 from offload_disk.plan import Plan, Tier, is_below
 
 _LONGEST_LOOP = 8  # calls
-_UNPAID_ROUNDS = 2  # those in which the new residents, and later the old ones, are read anyway
-_LEAST_SHARE = 16  # a saving under all the weights' size over this is not worth a new plan
+_UNPAID_ROUNDS = 2  # rounds that save nothing: the new residents, and later the old ones, must be read
+_LEAST_SHARE = 16  # a new plan must save at least 1/16 of the size of all weights
 
 Entry = tuple[str, str]
 """A component's name in the plan, and the path of the module through which it is called."""
@@ -20,11 +20,11 @@ class Activity:
     def __init__(self) -> None:
         self._favoured: frozenset[Entry] = frozenset()
         self._recent: deque[Entry] = deque(maxlen=_LONGEST_LOOP)
-        self._rounds: dict[Entry, int] = {}  # of the loop that each entry is in, or was in last
+        self._rounds: dict[Entry, int] = {}  # the rounds so far of each entry's latest loop
         self._expected: dict[Entry, int] = {}  # the rounds of the loop before that one
         self._loops: dict[Entry, frozenset[Entry]] = {}
         self._plan: Plan | None = None
-        self._savings: dict[frozenset[Entry], float] = {}  # under that plan
+        self._savings: dict[frozenset[Entry], float] = {}  # each loop's saving under that plan
 
     def favoured(self, component: str) -> frozenset[str]:
         """The paths of the component's modules that are the first to get memory."""
@@ -46,7 +46,7 @@ class Activity:
             self._plan, self._savings = plan, {}
         if loop not in self._savings:
             self._savings[loop] = _saving(loop, plan)
-        # A loop that has lasted longer than expected is taken to last as long again.
+        # A loop that has lasted longer than expected is assumed to last as long again.
         rounds = max(self._expected[entry] - self._rounds[entry] + 1, self._rounds[entry])
         if self._savings[loop] * (rounds - _UNPAID_ROUNDS) * _LEAST_SHARE <= 1:
             return False
@@ -55,7 +55,7 @@ class Activity:
 
 
 def _saving(loop: frozenset[Entry], plan: Plan) -> float:
-    """What a round would no longer read or copy if it had the memory of all that is idle, as a share of all weights."""
+    """The share of all weights that a round of the loop would not transfer if it had the idle modules' memory."""
     running, idle = {tier: list[int]() for tier in Tier}, dict.fromkeys(Tier, 0)
     for placed in plan.groups:
         paths = {path for name, path in loop if name == placed.component}
@@ -71,5 +71,5 @@ def _saving(loop: frozenset[Entry], plan: Plan) -> float:
 
 
 def _kept(travelling: list[int], room: int) -> int:
-    """Room for less than a typical group is what a plan had left over, and the next would leave it again."""
+    """How many of these bytes could stay resident. Room for less than a typical group would stay unused."""
     return min(sum(travelling), room) if travelling and room >= median_low(travelling) else 0

@@ -1,4 +1,4 @@
-"""Settings -> limits -> a plan. A session and a dry run both come through here, so they cannot disagree."""
+"""Turns settings into limits, and limits into a plan. Sessions and dry runs share this, so they cannot disagree."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -29,7 +29,7 @@ class Demand(NamedTuple):
     parked: int = 0  # bytes that stay in RAM
     read_unit: int = BLOCK
     footprint: Callable[[Group], Footprint] = padded
-    widened: Callable[[Group], int] = lambda group: 0  # of the wide copies of weights that are stored narrow
+    widened: Callable[[Group], int] = lambda group: 0  # the bytes of a group's weights once they are widened
 
 
 def is_on_cpu(settings: SessionSettings) -> bool:
@@ -38,7 +38,7 @@ def is_on_cpu(settings: SessionSettings) -> bool:
 
 
 def host_budget(settings: SessionSettings, has_disk_path: bool, held: Callable[[], int] = lambda: 0) -> int | None:
-    """Unless it is given, this rank's share of the machine's RAM. `held` is what the weights take of it already."""
+    """The given budget, or this rank's share of the available RAM. `held` returns what the weights already take."""
     budget = settings.max_host_memory
     if isinstance(budget, int) or (budget is None and has_disk_path):
         return budget

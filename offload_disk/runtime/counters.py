@@ -40,7 +40,7 @@ class Stopwatch:
         self._pid = os.getpid()
 
     def add(self, start: Moment, end: Moment, nbytes: int = 0) -> None:
-        """`nbytes` were moved in the interval. Each stopwatch has one thread at a time that adds to it."""
+        """Record an interval in which `nbytes` were moved. Only one thread at a time may call this."""
         if isinstance(start, float):
             self._seconds += end - start
             self._nbytes += nbytes
@@ -60,7 +60,7 @@ class Stopwatch:
         return nbytes * seconds / self._nbytes if self._nbytes else 0.0
 
     def _collect(self) -> None:
-        if self._pid != os.getpid():  # a forked child cannot ask the device
+        if self._pid != os.getpid():  # a forked child cannot query the device
             return
         with self._lock:
             while self._pending and self._pending[0][1].query():
@@ -70,7 +70,7 @@ class Stopwatch:
 
 
 class Gauge:
-    """The bytes held in one tier: `fixed`, and the tracked buffers for as long as they live."""
+    """The bytes held in one tier: a fixed amount, and the tracked buffers for as long as they live."""
 
     def __init__(self) -> None:
         self.peak = 0

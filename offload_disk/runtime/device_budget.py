@@ -1,4 +1,4 @@
-"""What "auto" means on a device: the memory that the activations leave."""
+"""Resolves `max_device_memory="auto"`: the weights get the memory that the activations leave free."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -9,12 +9,12 @@ from offload_disk.runtime.transfer.device_memory import DeviceMemory
 _DEVICE_MARGIN = 0.05  # of the total, for fragmentation and workspaces outside torch's allocator
 _ACTIVATION_MARGIN = 1.25
 _WORTH_GROWING = 1.05
-_NEARLY = 1.25  # a longer prompt, say
-_RESIDENTS_KEPT = 0.75  # of what was held when memory ran out
+_NEARLY = 1.25  # a measurement also serves for inputs this much larger, such as a longer prompt
+_RESIDENTS_KEPT = 0.75  # the share of the plan's device memory that is kept after running out
 _SLOTS_KEPT = 0.5  # the same, if there were no residents to give up
 
 Size = tuple[int, ...]
-"""The elements of each input. In a sum, a prompt's embedding would hide that the latents have doubled."""
+"""The number of elements of each input. In a sum, a large prompt embedding would hide that the latents have doubled."""
 
 
 @dataclass
@@ -29,21 +29,21 @@ class _Call:
 
 
 class DeviceBudget:
-    """Follows the activations' needs. A call of a new kind or size runs without residents, and is measured.
+    """Tracks what the activations need. A call of a new kind or size runs without residents, and is measured.
 
-    For each call: `adapt`, a new plan if that asks for one, `begin`, `end`, and `ran_out` if memory did.
+    For each call, call `adapt`, plan anew if that asks for it, then `begin` and `end`, and `ran_out` if memory ran out.
     """
 
     def __init__(self, memory: DeviceMemory, gauge: Gauge) -> None:
         self._memory = memory
         self._gauge = gauge
         self._peaks: dict[Hashable, dict[Size, int]] = {}  # entry point -> input size -> bytes
-        self._ceilings: dict[Hashable, dict[Size, int]] = {}  # the same, of limits after running out without residents
+        self._ceilings: dict[Hashable, dict[Size, int]] = {}  # likewise, the limit after running out without residents
         self._unusable = 0  # memory that seemed free, and was not
         self._busy_needs: dict[Hashable, int] = {}
         self._call: _Call | None = None
         self._empties_cache = False
-        self._held = 0  # at the end of the last call
+        self._held = 0  # our bytes on the device at the end of the last call
         self.limit = self._usable() // 2
         self.residents = False
 
@@ -74,10 +74,10 @@ class DeviceBudget:
         return changes
 
     def begin(self, entry: Hashable, size: Size, planned: int) -> bool:
-        """Returns whether the allocator's cache was emptied, which is the time to allocate what the plan holds."""
+        """Start measuring. Returns whether the allocator's cache was emptied; then allocate the plan's memory now."""
         memory, ours, others_reserved = self._memory, self._gauge.now, None
-        if empties := self._empties_cache or ours < self._held:  # less after a release
-            # Dropped residents go back to the driver, and new ones split no segment that activations will want.
+        if empties := self._empties_cache or ours < self._held:  # we hold less after a release
+            # This returns dropped residents to the driver, so new ones split no segment that activations will need.
             memory.empty_cache()
             others_reserved = memory.reserved() - ours
         if self._estimate(entry, size) is None:
@@ -86,7 +86,7 @@ class DeviceBudget:
         return empties
 
     def end(self, finished: bool) -> None:
-        """A call that was not `finished` may have stopped before its peak, and so is no measurement."""
+        """Stop measuring. A call that was not `finished` may have stopped before its peak, so it does not count."""
         call = self._call
         if call is None or not call.running:
             return
@@ -110,21 +110,21 @@ class DeviceBudget:
             self._unusable += max(self.limit - int(call.planned * _RESIDENTS_KEPT), 0)
         else:
             self._ceilings.setdefault(call.entry, {})[call.size] = int(call.planned * _SLOTS_KEPT)
-        return 0 < call.planned <= self.limit  # a plan exceeds its limit only when it is the least that works
+        return 0 < call.planned <= self.limit  # a plan above its limit is already the smallest that works
 
     def _usable(self) -> int:
         margin = int(self._memory.total() * _DEVICE_MARGIN)
         return max(self._memory.available() + self._gauge.now - margin - self._unusable, 0)
 
     def _estimate(self, entry: Hashable, size: Size) -> int | None:
-        """From the measured calls that were no smaller, or nearly. Attention grows with the square at worst."""
+        """Estimate the peak from measured calls that were nearly as large, or larger. At worst it is quadratic."""
         peaks = self._peaks.get(entry, {})
         growths = ((_growth(known, size), peak) for known, peak in peaks.items() if len(known) == len(size))
         return min((int(peak * growth**2) for growth, peak in growths if growth <= _NEARLY), default=None)
 
 
 def _covers(size: Size, other: Size) -> bool:
-    """Whether a call of `size` needs about as much as one of the `other`, or more."""
+    """Whether a call of `size` needs at least about as much memory as one of the `other` size."""
     return len(size) == len(other) and _growth(size, other) <= _NEARLY
 
 

@@ -9,7 +9,7 @@ from offload_disk.plan import format_size
 class DeviceMemoryError(OffloadError, torch.OutOfMemoryError):
     """The device ran out of memory inside an offloaded model. Handlers of torch's error catch it too."""
 
-    holds_less = False  # whether the next call will, so that it is worth trying
+    holds_less = False  # whether the next call will hold fewer weights, so that a retry is worthwhile
 
     @classmethod
     def of(cls, device: torch.device, held: int, holds_less: bool) -> "DeviceMemoryError":
@@ -22,4 +22,4 @@ class DeviceMemoryError(OffloadError, torch.OutOfMemoryError):
 
 
 class GraphCaptureError(OffloadError):
-    """Nothing was started, and nothing may be cleaned up: waiting for the device would break the capture."""
+    """The call was refused before it began. Nothing is cleaned up: waiting for the device would break the capture."""

@@ -1,4 +1,4 @@
-"""Ctrl-C during a change that must not stop half-way."""
+"""Defers Ctrl-C during a change that must not stop half-way."""
 
 import inspect
 import signal
@@ -14,7 +14,7 @@ def uninterrupted() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
         return
-    held: list[int] = []  # not the frame, whose references to tensors would keep those from being swapped
+    held: list[int] = []  # keeps no frame, because its references would prevent tensors from being swapped
     try:
         signal.signal(signal.SIGINT, lambda number, frame: held.append(number))
         yield

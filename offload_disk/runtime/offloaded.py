@@ -94,7 +94,7 @@ class OffloadedModel:
 
     @property
     def streams_weights(self) -> bool:
-        """Whether each call reads or copies some."""
+        """Whether each call reads or copies some weights."""
         return self.hooks.travels
 
     @property
@@ -111,7 +111,7 @@ class OffloadedModel:
         return [holder.get(key) for holder, key in self.component.inventory.wrappers]
 
     def extend(self, extension: Extension) -> None:
-        """It takes the place of an earlier one of its class, and hears of the present plan."""
+        """Add the extension in place of an earlier one of its class, and tell it the present plan."""
         if (earlier := self.extensions.get(type(extension))) is not None:
             earlier.released()
         self.extensions[type(extension)] = extension
@@ -128,7 +128,7 @@ class OffloadedModel:
         self.hooks.intercept(stage, order, Interception(interceptor, paths))
 
     def version(self, path: str = "") -> versions.Version | None:
-        """Of the model's weights, or of one of its `separable_layers`. None while it cannot be told."""
+        """The version of the model's weights, or of one of its `separable_layers`. None while it is unknown."""
         return versions.of_layer(self.component, path) if path else versions.of_model(self.component)
 
     # Layers that are groups of their own, so that a call can do without them

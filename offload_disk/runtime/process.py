@@ -1,6 +1,6 @@
-"""All that the runtime does to the process as a whole. Importing does none of it, and the last `close` undoes it.
+"""Everything that the runtime changes in the whole process. The first session does it, and the last one undoes it.
 
-Beyond that, the savers stay checked while a snapshot still maps a file, and the handlers of forks stay, idle.
+The savers stay wrapped while a snapshot still maps a file. The fork handlers cannot be removed, and stay idle.
 """
 
 import gc
@@ -38,8 +38,8 @@ class OpenSession(Protocol):
 
 _sessions: weakref.WeakSet[OpenSession] = weakref.WeakSet()
 _hooks: list[ExitStack] = []
-_saver_checks: list[Callable[[], None]] = []  # what undoes them
-_inherited: list[tuple[int, int]] = []  # the addresses and lengths that the latest fork was to pass on
+_saver_checks: list[Callable[[], None]] = []  # the function that unwraps the savers, while they are wrapped
+_inherited: list[tuple[int, int]] = []  # the address ranges that the latest fork passed on to its child
 
 
 def add_session(session: OpenSession) -> None:
@@ -54,7 +54,7 @@ def add_session(session: OpenSession) -> None:
 
 
 def remove_session(session: OpenSession) -> None:
-    """Not for a finalizer, which could run while torch goes through its hooks."""
+    """Must not be called from a finalizer, which could run while torch iterates over its hooks."""
     _sessions.discard(session)
     while _hooks and not _sessions:
         _hooks.pop().close()
@@ -73,8 +73,10 @@ def _sources() -> list[object]:
 
 
 def collect_dropped_models() -> None:
-    """A model and its hooks refer to each other, so a dropped one keeps its slots, files and threads until a full
-    collection, and Python seldom runs one in a process as large as torch's."""
+    """Run the garbage collector if offloaded models hold much, since some of them may have been dropped.
+
+    A model and its hooks form a cycle, so a dropped model keeps its slots, files and threads until a full collection.
+    """
     nbytes = sum(counters.host.now + counters.device.now for counters in [each.counters for each in _sessions])
     if nbytes >= _COLLECT_FROM_BYTES or len(_components()) >= _COLLECT_FROM_COMPONENTS:
         gc.collect()
@@ -82,13 +84,13 @@ def collect_dropped_models() -> None:
 
 @cache
 def _handle_forks() -> None:
-    """Python cannot take this back. Without a session it does nothing."""
+    """Register the fork handlers, once. They do nothing while there is no session."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork)
 
 
 def _before_fork() -> None:
-    """A child has none of the slots, but for the weights that it may have in hand: those kept, and this thread's."""
+    """A child inherits no slots, except for weights that it may use: kept views, and those bound on this thread."""
     storages = kept_storages()
     for session in list(_sessions):
         for component in session.components if get_ident() in session.turn.calls else ():

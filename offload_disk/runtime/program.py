@@ -1,4 +1,4 @@
-"""A plan, spelled out for the calls: each hooked module's site, each site's load, and the order to expect them in."""
+"""Turns a plan into what the calls need: the transfer groups, their members, and the order to expect them in."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,13 +18,13 @@ from offload_disk.store import Extent
 
 @dataclass(frozen=True)
 class Program:
-    """Immutable. The sites go to the hooks, and are not kept here: they would keep a dropped model alive."""
+    """Immutable. The group members go to the hooks and are not kept here, as they would keep a dropped model alive."""
 
     plan: Plan = field(default_factory=lambda: make_plan([], Limits(on_cpu=True, device=None, host=None)))
-    names: Mapping[int, str] = field(default_factory=dict)  # of the components in the plan, by their table's number
+    names: Mapping[int, str] = field(default_factory=dict)  # each component's name in the plan, by its table's number
     groups: Mapping[Group, Load] = field(default_factory=dict)
-    loads: Mapping[Hashable, Load] = field(default_factory=dict)  # by the key of each site
-    seed: Mapping[Hashable, Hashable] = field(default_factory=dict)  # what follows each use, until that has been seen
+    loads: Mapping[Hashable, Load] = field(default_factory=dict)  # by each member's key
+    seed: Mapping[Hashable, Hashable] = field(default_factory=dict)  # the use to expect after each, at first
 
 
 def extents_of(component: Component, group: Group) -> tuple[Extent, ...]:
@@ -34,7 +34,7 @@ def extents_of(component: Component, group: Group) -> tuple[Extent, ...]:
 def make_program(
     plan: Plan, components: Mapping[str, Component], transport: Transport[Any]
 ) -> tuple[Program, dict[Component, list[Site]]]:
-    """A load that the transport has already is used again, so that a resident stays where it is."""
+    """A transfer group that the transport already has is used again, so that a resident stays where it is."""
     known = {_identity(load): load for load in transport.loads if load.planned}
     groups: dict[Group, Load] = {}
     sites: dict[Component, list[Site]] = {}
@@ -63,24 +63,24 @@ def _loads(
         if p.tier not in (Tier.PERSISTED, Tier.ROWS)
     }
     streamed = [group for group, load in loads.items() if not transport.stays(load)]
-    # An outer group lies after its ancestors'. The area is only as large as the deepest nest, so the first gap that a
-    # prefetch finds would fragment it.
+    # An outer group gets a fixed place after those of its ancestors. Their area is only as large as the deepest
+    # nesting, so taking the first free gap would fragment it.
     outer = {group.members[0].module: group for group in streamed if group.outer}
     for path, group in outer.items():
         steps = path.split(".") if path else []
         ancestors = filter(None, (outer.get(".".join(steps[:depth])) for depth in range(len(steps))))
         below = sum(transport.footprint(loads[ancestor].layout).slot for ancestor in ancestors)
-        if group.reused:  # at the end, which the plan has added for them
+        if group.reused:  # the plan has added room for these at the end of the area
             below = outer_bytes - align_up(transport.footprint(loads[group].layout).slot)
         loads[group] = replace(loads[group], outer_at=below)
-    # The largest leaves the least of a slot unused by starting a new one.
+    # One group begins a new slot in each pass. With the largest, the least room is wasted.
     if largest := max((group for group in streamed if not group.outer), key=lambda group: group.nbytes, default=None):
         loads[largest] = replace(loads[largest], restart=True)
     return loads
 
 
 def _sites(component: Component, loads: Mapping[Group, Load]) -> list[Site]:
-    """One for each module, however many names it has."""
+    """One member for each module, however many names the module has."""
     modules = modules_by_path(component.module)
     sites: dict[int, Site] = {}
     for group, load in loads.items():
@@ -94,7 +94,7 @@ def _sites(component: Component, loads: Mapping[Group, Load]) -> list[Site]:
 
 
 def _seed(sites: Iterable[tuple[Component, Sequence[Site]]]) -> dict[Hashable, Hashable]:
-    """Module order, with a loop around what runs many times."""
+    """The order to expect at first: module order, with each denoiser in a loop."""
     runs = [(component, own) for component, own in sites if own]
     seed: dict[Hashable, Hashable] = {}
     for index, (component, own) in enumerate(runs):

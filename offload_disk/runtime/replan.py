@@ -1,4 +1,4 @@
-"""Makes the models match a plan: inventory, limits, plan, storing what must leave RAM, exchanging tensors, program.
+"""Plans, and makes the models match: stores what must leave RAM, exchanges the tensors, and builds the program.
 
 Everything that can fail comes before the first change to a model.
 """
@@ -26,11 +26,11 @@ from offload_disk.runtime.weights.table import Weight
 from offload_disk.store.runs import read_unit
 
 _COMPRESSED_SHARE = 64
-"""Less than a model's size over this is not worth a compressed file, so small edits stay plain."""
+"""A compressed file is only written for at least 1/64 of a model, so small edits stay uncompressed."""
 
 
 class Replan:
-    """One round of planning. Unless it is `strict`, weights that the disk refuses stay in RAM, with a warning."""
+    """One round of planning. Unless it is `strict`, weights that do not fit the disk stay in RAM, with a warning."""
 
     def __init__(
         self, models: Iterable[Hooks], fetcher: Fetcher, settings: SessionSettings, budgets: Budgets, strict: bool
@@ -41,24 +41,24 @@ class Replan:
         self._components = _by_distinct_name(self._hooks)
 
     def run(self, favoured: Callable[[str], frozenset[str]]) -> Program:
-        """`favoured` gives the modules of each component that get memory first."""
+        """Make a new plan and apply it. `favoured` gives the modules of each component that get memory first."""
         for component in self._components.values():
             plain = [p for p in component.parts if p.weight is None and p.kind in (Kind.STREAMABLE, Kind.PARKED)]
             component.add_weights(plain, component.inventory)
         plan = self._plan(favoured)
-        while self._store(plan):  # in a file, the padding differs
+        while self._store(plan):  # storing changes the sizes, since a file has other padding
             plan = self._plan(favoured)
         self._drop_residents(plan)
         prepared = {c: c.prepare_exchange(_persisted(plan, name)) for name, c in self._components.items()}
         with uninterrupted():
             for component, hooks in self._hooks.items():
                 if not component.offloaded:
-                    hooks.follow(())  # from here on its next call finishes the plan, should this fail
+                    hooks.follow(())  # if the rest fails, the hooks make the model's next call finish it
                 component.carry_out(prepared.pop(component))
         return self._follow(plan)
 
     def patch(self, old: Program) -> Program | None:
-        """Keep the plan when only values have changed, and make new loads for them. None if those do not fit it."""
+        """Keep the plan when only values have changed, with new transfer groups. None if the values do not fit it."""
         if any(component.settings.compress for component in self._components.values()):
             return None  # how much a weight shrinks depends on its values
         self._store(old.plan)
@@ -135,7 +135,7 @@ class Replan:
         return any(weight.value is not value for weight, value in zip(weights, before, strict=True))
 
     def _drop_residents(self, plan: Plan) -> None:
-        """Those that lose their place go before anything new is allocated."""
+        """Free the residents that the plan no longer has, before anything new is allocated."""
         staying = {(p.tier, p.packed, extents_of(self._components[p.component], p.group)) for p in plan.groups}
         loads = self._transport.loads
         self._transport.forget({load for load in loads if (load.tier, load.packed, load.layout.extents) not in staying})
@@ -156,7 +156,7 @@ class Replan:
         return program
 
     def _keep_in_ram(self, plan: Plan) -> None:
-        """Give the values that stay in RAM memory that suits the transport, group by group."""
+        """Move the values that stay in RAM to memory that suits the transport, group by group."""
         pin = self._transport.pin_residents
         batches: list[tuple[list[Weight], bool]] = [
             (self._weights(placed.group), pin and placed.tier is Tier.HOST)
@@ -190,7 +190,7 @@ class Replan:
 
 
 def _by_distinct_name(components: Iterable[Component]) -> Mapping[str, Component]:
-    """In the order in which they run."""
+    """The components under distinct names, in the order in which they run."""
     named: dict[str, Component] = {}
     for component in sorted(components, key=lambda component: component.settings.role):
         name, count = component.settings.name, 1

@@ -1,6 +1,6 @@
 """A session serves the models that share an engine, a ring and two budgets.
 
-Invariant: the plan changes only while no call is running, and under the turn. The session alone starts a change of it.
+Invariant: only the session starts a change of the plan, under the session lock and while no call is running.
 """
 
 import weakref
@@ -37,7 +37,7 @@ from offload_disk.store import Store
 
 class Session:
     def __init__(self, settings: SessionSettings, engine_path: Path | None) -> None:
-        """`engine_path` lies on the drive whose tuning applies."""
+        """The engine uses the tuning of the drive on which `engine_path` lies."""
         self.settings = settings
         self.fallbacks = Fallbacks()
         engine = open_engine(settings.io_backend, path=engine_path, fallbacks=self.fallbacks)
@@ -51,9 +51,9 @@ class Session:
         self._models: weakref.WeakKeyDictionary[OffloadedModel, None] = weakref.WeakKeyDictionary()
         self._stores: dict[Store, weakref.finalize[Any, Any]] = {}
         self._program = Program()
-        self.step_plan: Plan | None = None  # under which a denoiser last ran; memory may have followed the VAE since
+        self.step_plan: Plan | None = None  # the plan of the last denoiser call; the VAE may have had another since
         self._activity = Activity()
-        self._planned_for: int | None = None  # so many models; None if the program is out of date
+        self._planned_for: int | None = None  # the number of models in the program; None if that is out of date
         self._lost_in_fork = False
         process.add_session(self)
 
@@ -77,7 +77,7 @@ class Session:
     # Models join and leave
 
     def configure(self, settings: SessionSettings, joining: Mapping[OffloadedModel, ComponentSettings]) -> None:
-        """Plan anew with these settings and models. If that fails before a model is changed, all is as it was."""
+        """Plan anew with these settings and models. If that fails before a model is changed, nothing has changed."""
         others = {model.session for model in joining} - {self}
         with take_all(session.turn for session in (self, *others)):
             for session in (self, *others):
@@ -94,7 +94,7 @@ class Session:
                 self._resolve_budgets()
                 self.update_plan()
             except BaseException:
-                if not any(model.component.offloaded for model in newcomers):  # else their next call finishes the plan
+                if not any(model.component.offloaded for model in newcomers):  # or their next call finishes the plan
                     with uninterrupted():
                         for model in newcomers:
                             self._forget(model)
@@ -206,7 +206,7 @@ class Session:
         self._planned_for = None
 
     def update_plan(self, strict: bool = True) -> None:
-        """Take in what has changed in the models."""
+        """Plan anew if the models have changed. Unless it is `strict`, a lack of room causes only a warning."""
         with self.turn.take(), plain_mode(), ExitStack() as trees:
             for component in self.components:
                 trees.enter_context(component.without_detours())

@@ -1,4 +1,4 @@
-"""What the runtime is told: the settings of a session, of one component, and the ways of the model libraries."""
+"""The runtime's inputs: the settings of a session and of a component, and the conventions of the model libraries."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
@@ -75,7 +75,7 @@ class Conventions(Protocol):
         """Files or folders that the weights may have come from."""
 
     def forward_places(self, module: nn.Module) -> list[tuple[dict[str, Any], str]]:
-        """Where the links of the module's chain of `forward` wrappers are kept, innermost first."""
+        """The dictionaries and keys that hold the module's chain of `forward` wrappers, innermost first."""
 
     def adapters(self, root: nn.Module) -> Mapping[int, bool]:
         """The `id` of each adapter weight, and whether that adapter is active."""

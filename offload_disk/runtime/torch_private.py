@@ -78,7 +78,7 @@ def _dispatch_modes() -> list[Any]:
 
 
 def global_forward_hooks() -> tuple[dict[int, Any], ...]:
-    """Those that are registered for all modules."""
+    """The forward hooks that are registered for all modules."""
     return torch.nn.modules.module._global_forward_pre_hooks, torch.nn.modules.module._global_forward_hooks
 
 
@@ -88,7 +88,7 @@ def attention_priorities() -> tuple[int, ...]:
 
 
 def pop_function_mode(mode: object) -> None:
-    """Leave the mode if it is in force, which after an interrupt it may be."""
+    """Leave the mode if it is active. After an interrupt it may still be."""
     if (depth := _C._len_torch_function_stack()) and _C._get_function_stack_at(depth - 1) is mode:
         _C._pop_torch_function_stack()
 

@@ -1,12 +1,12 @@
-"""Who may use and change a session now.
+"""The lock that says which thread may use and change a session.
 
-Invariant: only the thread that has the turn touches the prefetcher, the bindings or a weight's state. A call or a write
-waits for the turn. A read never does: without the turn it reads the weight's immutable value from the store.
+Invariant: only its owner touches the prefetcher, the bindings or a weight's state. A call or a write waits for the
+lock. A read never does: without the lock it reads the weight's immutable value from the store.
 
-The runtime's own bookkeeping runs inside `change`. A signal handler or a finalizer that arrives in the middle of one
-does not have the turn. An exception that leaves one marks the transport dirty, and the next change rebuilds it.
+The runtime's own bookkeeping runs inside `change`. A signal handler or a finalizer that interrupts it does not count as
+the owner. An exception that leaves it marks the state dirty, and the next `change` rebuilds that.
 
-The thread that has the turn may lend it to a team of threads. Then it is with the one that holds their baton.
+The owner may delegate the lock to a set of worker threads. One of those at a time then counts as the owner.
 """
 
 import itertools
@@ -36,9 +36,9 @@ class Baton:
 
 class Turn:
     def __init__(self) -> None:
-        self.number = next(_numbers)  # whoever needs several turns takes them in this order
+        self.number = next(_numbers)  # several locks are taken in this order
         self.calls: dict[int, Any] = {}  # by thread, the calls into a model that have not returned
-        self.baton: Baton | None = None  # while the turn is lent
+        self.baton: Baton | None = None  # set while the lock is delegated
         self.rebuild: Callable[[], None] = lambda: None  # recovers from an exception inside `change`
         self._lock: Any = threading.RLock()
         self._changing = False
@@ -50,7 +50,7 @@ class Turn:
         return self._changing and self._lock._is_owned()
 
     def take(self) -> AbstractContextManager[Any]:
-        """Wait for the turn, for the length of a `with` block. It is a lock of C, which Ctrl-C cannot leave held."""
+        """The lock to hold in a `with` block. It is implemented in C, so Ctrl-C cannot leave it held."""
         if (baton := self.baton) is not None and threading.get_ident() in baton.team:
             if self._changing or baton.holder != threading.get_ident():
                 raise OffloadError(_INTERRUPTED)
@@ -60,16 +60,16 @@ class Turn:
         return self._lock
 
     def take_within(self, seconds: float, taken: ExitStack) -> bool:
-        """Like `take`, until `taken` closes. Returns whether the turn came in time."""
+        """Like `take`, but with a time limit, and held until `taken` closes. Returns whether it was taken."""
         if (turn := self.take()) is _LENT or self._lock._is_owned():
             taken.enter_context(turn)
             return True
-        taken.callback(lambda: self._lock._is_owned() and self._lock.release())  # first, since Ctrl-C may come between
+        taken.callback(lambda: self._lock._is_owned() and self._lock.release())  # first, as Ctrl-C may come between
         return bool(self._lock.acquire(timeout=seconds))
 
     @contextmanager
     def if_free(self) -> Iterator[bool]:
-        """Take the turn if that needs no waiting. Yields whether this thread has it."""
+        """Take the lock if that needs no waiting. Yields whether this thread owns it."""
         if (baton := self.baton) is not None and threading.get_ident() in baton.team:
             yield baton.holder == threading.get_ident() and not self._changing
             return
@@ -88,7 +88,7 @@ class Turn:
                     pass
 
     def change(self, function: Callable[..., _Result], *args: Any) -> _Result:
-        """Run a piece of bookkeeping. The caller has the turn."""
+        """Run a piece of bookkeeping. The caller holds the lock."""
         if self._changing:
             return function(*args)
         try:
@@ -104,14 +104,14 @@ class Turn:
             self._changing = False
 
     def after_fork(self) -> None:
-        """The thread that had the turn may not exist in the child."""
+        """Free the lock, unless this thread owns it. Other threads do not exist in the child."""
         self.baton = None
         if not self._lock._is_owned():
             self._lock, self._changing = threading.RLock(), False
 
 
 def take_all(turns: Iterable[Turn]) -> ExitStack:
-    """A model that calls another takes their turns in any order. So this lets go of all when one does not come."""
+    """Take several locks. Models that call each other take them in any order, so on a timeout this starts again."""
     order, patience = sorted(set(turns), key=lambda turn: turn.number), _FIRST_PATIENCE
     while True:
         with ExitStack() as taken:

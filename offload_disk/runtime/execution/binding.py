@@ -1,8 +1,8 @@
-"""Puts loaded weights in place of their stand-ins for the length of one `forward`, and takes them away again.
+"""Puts loaded weights in place of a module's offloaded tensors for one `forward`, and removes them afterwards.
 
-A binding is prepared once for each place in the ring, and then installed from its lists. It trusts nothing that the
-plan knew: before each use it checks that the module still holds the same stand-ins, and that their table has not
-changed. Gradients, compilation, casts and changed weights prepare a new one each time.
+A binding is prepared once for each place in the ring, and then reused. Before each use it checks that the module still
+holds the same offloaded tensors, and that their table has not changed. Calls with gradients, compilation, casts or
+changed weights prepare a new binding each time.
 """
 
 import sys
@@ -34,7 +34,7 @@ _address = torch.Tensor.data_ptr
 
 
 class Entry(NamedTuple):
-    """`holder[key]` stands for the tensor at `index` of the load, and is bound as a `cls`."""
+    """`holder[key]` is bound to the tensor at `index` of the group, as an instance of `cls`."""
 
     holder: dict[str, Any]
     key: str
@@ -45,13 +45,14 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """What one module's `forward` needs."""
+    """One module of a transfer group, and the weights that its `forward` needs."""
 
-    key: Hashable  # its name in the order of uses
+    key: Hashable  # identifies it in the order of uses
     path: str
     load: Load
     entries: Sequence[Entry]
-    # Here and not in the views, which the transport's threads can reach: a binding keeps the model alive.
+    # A binding keeps the model alive, so it is cached here and not in the views, which the transport's threads can
+    # reach.
     prepared: "WeakKeyDictionary[Views, Binding]" = field(default_factory=WeakKeyDictionary)
 
 
@@ -66,19 +67,19 @@ def binding_for(site: Site, table: WeightTable, views: Views, compiled: bool) ->
 
 
 class Binding:
-    """The lists run in parallel: `tensors[i]` takes the place of `stand_ins[i]` at `holders[i][keys[i]]`."""
+    """The lists are parallel: `_tensors[i]` takes the place of `_offloaded[i]` at `_holders[i][_keys[i]]`."""
 
     def __init__(self, site: Site, table: WeightTable, views: Views, compiled: bool) -> None:
-        """The compiler gets torch's own classes, which it knows."""
+        """If the module is `compiled`, it gets torch's own tensor classes, because the compiler knows only those."""
         self._table, self._key = table, site.key
         self._holders: list[dict[str, Any]] = []
         self._keys: list[str] = []
         self._stand_ins: list[StandIn] = []
         self._tensors: list[torch.Tensor] = []
-        self._aliases: dict[Weight, Alias] = {}  # of the weights that nothing else had bound
-        self._places: dict[Weight, tuple[Views | None, int]] = {}  # None: the transfer's own views
-        self._indices: list[int] = []  # of each tensor that is the transfer's view, as it is
-        self._discount: Discount | None = None  # while it is reusable
+        self._aliases: dict[Weight, Alias] = {}  # for the weights that were not bound already
+        self._places: dict[Weight, tuple[Views | None, int]] = {}  # where each lies; None means the transfer's views
+        self._indices: list[int] = []  # of the tensors that are the transfer's views, unchanged
+        self._discount: Discount | None = None  # set while it is reusable
         self._entry_count = len(site.entries)
         with DisableTorchFunctionSubclass():
             for entry in site.entries:
@@ -102,7 +103,7 @@ class Binding:
             base = _finish(weight, views.tensors[entry.index] if weight.extent is entry.extent else None)
             self._places[weight] = (None, entry.index) if base is views.tensors[entry.index] else (Views([base]), 0)
             self._aliases[weight] = Alias(State.BOUND, base, base._version)
-        # A quantizer's backward keeps views of its weight, so it is left the stand-in, which serves the slot.
+        # A quantizer's backward keeps views of its weight. So it keeps the offloaded tensor, which reads the slot.
         if recording and not compiled and entry.cls not in UNWATCHED:
             return
         if base is views.tensors[entry.index] and weight in self._aliases and stand_in._whole:
@@ -119,7 +120,7 @@ class Binding:
         self._tensors.append(tensor)
 
     def make_reusable(self, views: Views) -> bool:
-        """It can be if every weight is used where it landed."""
+        """Mark it as reusable if every weight is used in place, where the transfer put it. Returns whether it is."""
         if len(self._indices) == self._entry_count:
             self._discount = views.discount(self._indices)
         return self._discount is not None
@@ -138,14 +139,14 @@ class Binding:
         deque(map(setitem, self._holders, self._keys, self._tensors), 0)
 
     def save_references(self) -> SavingReferences:
-        """A context in which a graph keeps references to the weights instead of their slot."""
+        """A context in which autograd saves references to the weights, so that a graph does not hold their slot."""
         saving = SavingReferences()
         for weight, alias in self._aliases.items():
             saving.add(alias.tensor, reloader(self._key, weight))
         return saving
 
     def put_back(self) -> None:
-        """Put the stand-ins back without touching the loaded memory."""
+        """Put the offloaded tensors back without touching the loaded memory."""
         if self._modules_hold(self._tensors):
             deque(map(setitem, self._holders, self._keys, self._stand_ins), 0)
             return
@@ -158,9 +159,9 @@ class Binding:
         self._table.aliases.remove(self._aliases)
 
     def remove(self, views: Views, in_doubt: bool) -> None:
-        """Put the stand-ins back and store what `forward` wrote. Safe to call again after an interrupt.
+        """Put the offloaded tensors back and store what `forward` wrote. Safe to call again after an interrupt.
 
-        A weight that someone still views is kept, unless its bytes are `in_doubt` or its memory is needed.
+        A weight that someone still views keeps an alias, unless an error has left its bytes `in_doubt`.
         """
         self.put_back()
         forget_autocast_copies()
@@ -183,7 +184,7 @@ class Binding:
         return len(tensors) == len(self._keys) and all(map(is_, map(dict.get, self._holders, self._keys), tensors))
 
     def _take_stamp(self) -> tuple[list[Any], list[int], list[int]]:
-        """Changes if a tensor is written, frozen, given other data or referred to from elsewhere."""
+        """The result changes if a tensor is written, frozen, given other data or referenced from elsewhere."""
         tensors = self._tensors
         return list(map(_flags, tensors)), list(map(_address, tensors)), list(map(sys.getrefcount, tensors))
 
@@ -199,7 +200,7 @@ class Binding:
             if requires_grad != self._stamp[0][index][1]:
                 stand_in.requires_grad_(requires_grad)
                 self._table.note_change(moved=False)
-        for weight, alias in self._aliases.items():  # written through a stand-in that was left in place
+        for weight, alias in self._aliases.items():  # written through an offloaded tensor that stayed in place
             if alias.written and weight not in installed:
                 commits.commit_written(weight, alias.tensor)
 

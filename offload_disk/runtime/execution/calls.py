@@ -26,11 +26,11 @@ from offload_disk.runtime.turn import Turn
 from offload_disk.runtime.weights import commits
 
 _TRIES = 2
-"""How often the end of a frame is tried, since Ctrl-C or a full disk may stop it, before its writes are given up."""
+"""Ctrl-C or a full disk can stop the end of a frame. After this many tries the frame's writes are given up."""
 
 
 class Target(NamedTuple):
-    """A hooked module."""
+    """What one forward hook acts on. `member` is None if no weights are brought in for the module."""
 
     component: Component
     path: str
@@ -51,17 +51,17 @@ class Hook(Protocol):
 
 
 class CallWatcher(Planner, Protocol):
-    """The session, as the calls see it."""
+    """What the executor needs of the session."""
 
     def check_usable(self, component: Component) -> None: ...
 
     def before_call(self, component: Component, path: str, inputs: Any) -> None:
-        """No call is running, so the plan may change."""
+        """Called before an outermost call, while no other is running. The plan may change here."""
 
     def note_compiled(self, component: Component) -> None: ...
 
     def after_call(self, error: BaseException | None) -> None:
-        """The last running call has ended."""
+        """Called when the last running call has ended."""
 
 
 @dataclass(slots=True, eq=False)
@@ -73,20 +73,20 @@ class Frame:
     transfer: Transfer | None = None
     bound: tuple[Binding, Views] | None = None
     saving: SavingReferences | None = None
-    started: Any = None  # on the timeline
+    started: Any = None  # when it started, if a timeline is being recorded
     tries: int = 0
 
 
 @dataclass(slots=True, eq=False)
 class Call:
-    """One thread's way through the session's models, from its outermost hook on."""
+    """One thread's open frames in the session's models, outermost first."""
 
     frames: list[Frame] = field(default_factory=list)
-    backward_threads: bool | None = None  # the setting to put back
+    backward_threads: bool | None = None  # autograd's multithreading setting, to restore at the end
 
 
 class Executor:
-    """Runs the calls of one session. The frames of one site, of whichever calls, share its transfer and its binding."""
+    """Runs the calls of one session. All frames of one module share its transfer and its binding, across threads."""
 
     def __init__(self, prefetcher: Prefetcher, turn: Turn, counters: Counters, session: CallWatcher) -> None:
         self.prefetcher = prefetcher
@@ -128,7 +128,7 @@ class Executor:
         try:
             while call is not None and len(call.frames) > depth:
                 self.turn.change(phase, "unbind", self._end, call, in_doubt)
-        except BaseException as failure:  # a frame that stayed would make the model look busy for ever
+        except BaseException as failure:  # a frame that stayed open would make the model look busy for ever
             self.leave(depth, failure)
             raise
         if not depth:
@@ -136,7 +136,7 @@ class Executor:
         self._counters.hook_seconds += time.perf_counter() - start
 
     def abandon(self) -> None:
-        """Put the stand-ins back without touching a slot, which a forked child does not have."""
+        """Put the offloaded tensors back without touching a slot. A forked child does not have the slots."""
         while self.turn.calls:
             for frame in reversed(self.turn.calls.popitem()[1].frames):
                 if frame.bound is not None:
@@ -147,7 +147,7 @@ class Executor:
         self.session.check_usable(component)
         if not in_backward():
             start = time.perf_counter()
-            if target.is_entry and not self._is_open(component):  # else its bound weights would look like changes
+            if target.is_entry and not self._is_open(component):  # bound weights would look like changes
                 self.turn.change(component.look_for_changes)
             self._counters.hook_seconds += time.perf_counter() - start
             if not self.turn.calls:
@@ -165,7 +165,7 @@ class Executor:
         recording = torch.is_grad_enabled()
         if (call := calls.get(get_ident())) is None:
             call = calls[get_ident()] = Call()
-            if recording:  # a backward inside this call would run on a thread of autograd's, which lacks the turn
+            if recording:  # a backward inside this call would run on an autograd thread, which lacks the lock
                 call.backward_threads = backward_uses_threads()
                 set_backward_uses_threads(False)
         call.frames.append(frame := Frame(target.component, site))
@@ -188,7 +188,7 @@ class Executor:
         self._counters.binds += 1
 
     def _end(self, call: Call, in_doubt: bool) -> None:
-        """Each step is done once, so that this can be called again after an error in it."""
+        """End the innermost frame. Each step is done only once, so this can be called again after an error."""
         frame = call.frames[-1]
         frame.tries += 1
         if frame.saving is not None:
@@ -211,7 +211,7 @@ class Executor:
         call.frames.pop()
 
     def _other_frame_of(self, frame: Frame) -> Frame | None:
-        """Another frame that has the same site bound."""
+        """Another frame that has the same module's weights bound, if there is one."""
         for call in self.turn.calls.values():
             for other in call.frames:
                 if other.site is frame.site and other is not frame and other.bound is not None:

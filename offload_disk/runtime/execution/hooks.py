@@ -1,4 +1,4 @@
-"""Wrappers around the methods of a model's modules. A copy or a pickle of a module leaves them behind."""
+"""Wrappers around the methods of a model's modules. A copy or a pickle of a module does not include them."""
 
 import inspect
 import operator
@@ -39,12 +39,12 @@ class Hooks:
         self.component = component
         self.executor = executor
         self.owner = owner
-        self.travels = False  # some weights are read or copied in each call
+        self.travels = False  # whether each call reads or copies some weights
         self._sites: Sequence[Site] = ()
-        self._interceptions: dict[tuple[Stage, int], Interception] = {}  # from the outermost on
+        self._interceptions: dict[tuple[Stage, int], Interception] = {}  # outermost first
         self._methods: list[MethodHook] = []
         self._forwards: dict[int, ForwardHook] = {}
-        self._reducers: dict[int, MethodHook] = {}  # of every module that has a hook
+        self._reducers: dict[int, MethodHook] = {}  # the `__reduce_ex__` hook of each hooked module
 
     @staticmethod
     def of(module: nn.Module) -> "Hooks | None":
@@ -56,7 +56,7 @@ class Hooks:
         self.follow(self._sites)
 
     def follow(self, sites: Sequence[Site]) -> None:
-        """Hook the modules of these sites, those through which the model is entered, and those that are intercepted."""
+        """Hook these group members, the modules through which the model is entered, and those that are intercepted."""
         root, self._sites = self.component.module, sites
         transport = self.executor.prefetcher.transport
         resident, reused = transport.resident_tier, self.component.reused.layers
@@ -78,7 +78,7 @@ class Hooks:
                 self._forwards.pop(key).remove(self._places(hook))
         for key, (path, site) in wanted.items():
             if key not in self._forwards:
-                # A compiled block is hooked from outside, so that the compiler sees nothing of us.
+                # A compiled block is hooked from outside, so that the compiler does not trace the hook.
                 hook = self._forwards[key] = ForwardHook(
                     self, modules[path], COMPILED_CALL if key in compiled else "forward"
                 )
@@ -98,7 +98,7 @@ class Hooks:
             self._reducers[key] = self._hook_method(hooked[key], "__reduce_ex__", _reduce_without_hooks)
 
     def close(self, remove: bool) -> None:
-        """Hooks that are not removed stay to refuse later calls."""
+        """Unless they are removed, the hooks stay in place to refuse later calls."""
         self._sites, self._interceptions, self.travels = (), {}, False
         for hook in self._forwards.values():
             hook.target = hook.target._replace(site=None, interceptors=((), (), ()))
@@ -118,7 +118,7 @@ class Hooks:
 
 
 def _reduce_without_hooks(component: Component, session: object, method: Callable[..., Any], protocol: int) -> Any:
-    """`copy.copy` takes the attributes as they are, and the hooks among them would run the original."""
+    """Leave the hooks out of a module's state. In a `copy.copy` they would run the original module."""
     reduced = method(protocol)
     if len(reduced) < 3 or not isinstance(reduced[2], dict):
         return reduced
@@ -151,7 +151,7 @@ class Wrapper:
 
     @property
     def __func__(self) -> Callable[..., Any]:
-        """For code that wraps a method's function and binds the result. A copy of the module binds that to itself."""
+        """For libraries that wrap a method's function and bind the result. Bound to a copy, it skips the hook."""
         inner = self.__wrapped__.__func__  # type: ignore[attr-defined]
 
         def function(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -174,7 +174,7 @@ class Wrapper:
         return operator.getitem, ((self._inner,), 0)
 
     def is_alone(self, key: str) -> bool:
-        """Whether, under this name, it only hides the method of the class."""
+        """Whether this is installed as `key` and wraps nothing but the method of the class."""
         return self._inner is None and key == self.name
 
     def install(self, place: Place) -> None:
@@ -185,7 +185,7 @@ class Wrapper:
         holder[key] = self
 
     def remove(self, places: Sequence[Place]) -> None:
-        """Step out of the chain. Under a wrapper that we cannot reach, stay and only pass calls on."""
+        """Leave the chain of wrappers. If an unknown wrapper holds this one, it stays and only passes calls on."""
         self.hooks = None
         for holder, key in places:
             if holder.get(key) is self:
@@ -211,7 +211,7 @@ class MethodHook(Wrapper):
 
 
 class ForwardHook(Wrapper):
-    """Has the executor bring in its target's weights around `forward`."""
+    """Has the executor bind its target's weights around `forward`."""
 
     __slots__ = ("target",)
     target: Target
@@ -227,7 +227,7 @@ class ForwardHook(Wrapper):
 
     @torch.compiler.disable(recursive=False, reason=_NOT_TRACEABLE)
     def run(self, stage: Stage, /, *args: Any, **kwargs: Any) -> Any:
-        """Go on with a call whose earlier stages are done."""
+        """Continue a call whose earlier stages are done."""
         compiling = bool(compiler_callback())
         take, enter, leave = _HIDDEN_FROM_COMPILER if compiling else _STEPS
         while (hooks := self.hooks) is not None:

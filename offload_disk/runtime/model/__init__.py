@@ -1,5 +1,5 @@
-"""What a module holds, how that changes, and the swapping of its tensors for stand-ins and back.
+"""What a model holds, how that changes, and the exchange of its tensors for offloaded ones and back.
 
-Invariant: between calls, every weight that the plan does not persist is a stand-in. `Component` keeps the inventory and
-notices when the module no longer matches it. Nothing here knows of hooks or of plans for other components.
+Invariant: between calls, every weight that the plan does not persist is an `OffloadedTensor`. `Component` keeps the
+inventory and notices when the model no longer matches it. Nothing here knows of hooks or of other components' plans.
 """

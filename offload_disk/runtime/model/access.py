@@ -27,7 +27,7 @@ def read(weight: torch.Tensor) -> torch.Tensor:
 
 
 def write(changes: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
-    """Give each tensor the values of the one beside it, all or nothing. The caller has the turns."""
+    """For each pair, copy the second tensor's values into the first, all or nothing. The caller holds the locks."""
     with plain_mode():
         pairs = list(chain.from_iterable(starmap(_inner_pairs, changes)))
         values: dict[WeightTable, dict[Weight, Value]] = {}
@@ -36,7 +36,7 @@ def write(changes: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
             if isinstance(tensor, StandIn) and tensor._weight.loaded is None:
                 pending = values.setdefault(tensor._weight.table, {})
                 pending[tensor._weight] = _new_value(tensor, new.detach(), pending)
-            else:  # the copy, because `new` may be another of the weights
+            else:  # copied first, because `new` may be another of the weights that are written
                 in_place.append((tensor, new.detach().to(tensor.device, copy=True)))
         with all_or_nothing((tensor, True) for tensor, _ in pairs):
             for table, pending in values.items():
@@ -64,7 +64,7 @@ def _new_value(stand_in: StandIn, new: torch.Tensor, pending: Mapping[Weight, Va
     if isinstance(new, StandIn):
         new = new.mapped()
     if stand_in._whole and weight.table.spills and new.stride() == stand_in.stride() and is_dense(new):
-        source = new.as_subclass(torch.Tensor).resolve_conj().resolve_neg()  # written from where it lies
+        source = new.as_subclass(torch.Tensor).resolve_conj().resolve_neg()  # spilled without a copy
         return Value(replace(Extent.of(source.cpu()), phase=old.phase), old.phase)
     if stand_in._whole:
         base = old.blank(CPU)

@@ -1,7 +1,7 @@
-"""Moves new parameters out of memory while a model is still being changed.
+"""Spills new parameters while a model is still being changed.
 
-The plan takes in a replaced parameter or a new module at the model's next call. Code that replaces every weight, as
-merging a LoRA into a 4-bit model does, would by then have the whole model in memory.
+The plan only sees a replaced parameter or a new module at the model's next call. Code that replaces every weight, such
+as merging a LoRA into a 4-bit model, would by then have the whole model in memory.
 """
 
 import weakref
@@ -36,12 +36,12 @@ _by_module: weakref.WeakKeyDictionary[nn.Module, _Arrivals] = weakref.WeakKeyDic
 
 
 def expect_arrivals(component: Component) -> None:
-    """Count what is assigned to the component's present modules from now on."""
+    """From now on, count the parameters that are assigned to the component's present modules."""
     _by_module.update(dict.fromkeys(component.module.modules(), _Arrivals(component)))
 
 
 def watch_assignments() -> Callable[[], None]:
-    """Torch has these hooks only for the whole process. Returns the function that removes them."""
+    """Register torch's assignment hooks, which apply to the whole process. Returns the function that removes them."""
     hooks = ExitStack()
     hooks.enter_context(register_module_parameter_registration_hook(_on_assignment))
     hooks.enter_context(register_module_module_registration_hook(_on_assignment))
@@ -61,7 +61,7 @@ def _on_assignment(module: nn.Module, name: str, new: nn.Module | nn.Parameter |
         return
     turn, backlog = component.table.lock, component.table.backlog
     with turn.if_free() as has_turn:
-        # Only the earlier arrivals leave: this one is not in the model yet, and its maker may still be filling it.
+        # Only earlier parameters are spilled: this one is not in the model yet, and may still be being filled.
         if has_turn and not turn.calls and arrivals.nbytes >= backlog.limit:
             arrivals.nbytes = 0
             turn.change(_spill_arrivals, component)
@@ -72,7 +72,7 @@ def _on_assignment(module: nn.Module, name: str, new: nn.Module | nn.Parameter |
 
 
 def _prepare_for_reducer(wrapped: nn.Module) -> None:
-    """DDP is about to hold the parameters that are trained, which from then on cannot be exchanged."""
+    """Materialize the trained parameters now, because they cannot be exchanged once DDP holds them."""
     for component in {_by_module[module].component() for module in wrapped.modules() if module in _by_module}:
         if component is not None and not component.table.closed:
             with component.table.locked():

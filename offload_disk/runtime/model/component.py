@@ -28,10 +28,10 @@ from offload_disk.store import Extent, Store, bytes_of, phase_of
 
 
 class Change(IntEnum):
-    """How a model differs from what it was planned as."""
+    """How a model differs from the one that the plan was made for."""
 
     NONE = 0
-    VALUES = 1  # some weights lie elsewhere, and have the sizes that they had
+    VALUES = 1  # some weights lie elsewhere, but their sizes are the same
     STRUCTURE = 2
 
 
@@ -45,15 +45,15 @@ class Component:
         self.store = Store(settings.disk_path, conventions.label(module), fetcher.engine, fetcher.fallbacks)
         self.table = WeightTable(fetcher, self.store)
         self.inventory = Inventory()
-        self.offloaded = False  # tensors have been exchanged
+        self.offloaded = False  # whether its tensors have been exchanged
         self.reused = Reused()  # the layers that the next plan should make groups of their own
-        self.separable_layers: dict[str, list[Part]] = {}  # those that it can, by their paths
+        self.separable_layers: dict[str, list[Part]] = {}  # the layers for which it can, by path
         self._watch: Watch | None = None
-        self._planned: tuple[int, Any, Any] = -1, None, None  # the table's moves, the structure and the extents
+        self._planned: tuple[int, Any, Any] = -1, None, None  # the table's moves, structure and extents when planned
         self._repacker = Repacker()
         self.training = Training()
-        self._in_use: set[str] = set()  # the weights that another thread kept from streaming
-        # Where persisted weights came from, by their place in the module: wrapping a layer changes its name.
+        self._in_use: set[str] = set()  # weights that stay in memory because another thread was using them
+        # Where persisted weights came from, by their place in the module, since wrapping a layer changes its name.
         self._origins: dict[tuple[int, str], Value] = {}
 
     @property
@@ -77,7 +77,7 @@ class Component:
         self.table.require_open(self.settings.name)
 
     def take_inventory(self) -> Inventory:
-        """What the module holds now, which may be ahead of `inventory`."""
+        """What the module holds now, which may be newer than `inventory`."""
         excluded = tuple(f"{path}." for path in self.settings.exclude_modules)
         return take_inventory(
             self.module,
@@ -98,7 +98,7 @@ class Component:
     # Noticing changes
 
     def look_for_changes(self) -> None:
-        """The cheap check before each call."""
+        """The cheap check before each call. If the model has changed, `may_have_changed` becomes true."""
         self.check_weights()
         with self.without_detours():
             changed = self._watch is None or self._watch.changed()
@@ -114,7 +114,7 @@ class Component:
         def held() -> set[Weight | None]:
             return {part.weight for part in self.take_inventory().parts}
 
-        def is_replaced(successor: object) -> bool:  # the last plan may still hold it
+        def is_replaced(successor: object) -> bool:  # the last inventory may still list a replaced weight
             return isinstance(successor, Weight) and successor.plain is None and successor not in held()
 
         spilling.leave_damaged_copies(self.table)
@@ -154,7 +154,7 @@ class Component:
         return nullcontext() if self._watch is None else self._watch.without_detours()
 
     def begin_training(self) -> None:
-        """Make the unfrozen parameters plain now. The next call plans for them."""
+        """Materialize the unfrozen parameters now. The next call plans for them."""
         with plain_mode():
             if self.training.look(self.take_inventory().parts):
                 parts = [part for part in self.take_inventory().parts if part.name in self.training.names]
@@ -162,16 +162,16 @@ class Component:
                 self.table.note_change(moved=True)
 
     def refuse_training(self, error: OffloadError) -> bool:
-        """No plan has room for the unfrozen parameters, so only a backward pass that needs them is to fail."""
+        """Keep streaming unfrozen parameters that do not fit, so only backward fails. Returns whether any do."""
         if refused := self.training.refuse():
             self.table.training_advice = f"Unfrozen weights must stay on the device, and these do not fit. {error}"
             self.table.note_change(moved=True)
         return refused
 
-    # Following a plan
+    # Applying a plan
 
     def add_weights(self, parts: Sequence[Part], inventory: Inventory) -> None:
-        """Give each of these plain parts a weight, which lies in its checkpoint if it still equals that."""
+        """Give each of these plain parts a weight. Its value lies in the checkpoint if the tensor still equals that."""
         with DisableTorchFunctionSubclass():
             firsts: dict[Any, Part] = {}
             for part in parts:
@@ -190,11 +190,11 @@ class Component:
 
     def _value(self, part: Part, located: Extent | None) -> Value:
         tensor = part.tensor.detach()
-        if located is not None and (located.in_phase or self.table.device != CPU):  # else each use would realign it
+        if located is not None and (located.in_phase or self.table.device != CPU):  # or each use would copy it
             return Value(located, phase_of(tensor))
         # A weight on a GPU goes from there to its tier directly, so that the model is never whole in RAM.
         value = Value(Extent.of(tensor), phase_of(tensor)) if stream_module(tensor.device) else Value.of(tensor)
-        # A new plan, as after loading an adapter, may stream a weight that was persisted. That need write nothing.
+        # A new plan may stream a weight that was persisted. If that is unchanged, it need not be written again.
         if (origin := self._origins.get((id(part.holder), part.key))) and origin.has_layout_of(value):
             with suppress(OffloadError):
                 if self.store.equals(origin.extent, bytes_of(tensor).cpu()):
@@ -202,7 +202,7 @@ class Component:
         return value
 
     def describe(self, name: str) -> Model:
-        """This component for the planner."""
+        """Describe this component for the planner."""
         sizes: dict[str, int] = {}
         firsts: dict[Weight | None, str] = {}
         for key, weight in dict.fromkeys((part.name, part.weight) for part in self.streamable()):
@@ -218,12 +218,12 @@ class Component:
         )
 
     def keep_reused(self, groups: Iterable[Group]) -> None:
-        """Later plans are not asked for the layers that this one has refused."""
+        """Drop the reused layers that the plan has refused, so that later plans are not asked for them."""
         layers = frozenset(group.members[0].module for group in groups if group.reused)
         self.reused = Reused(layers, self.reused.result_bytes if layers else 0)
 
     def _separable_layers(self) -> dict[str, list[Part]]:
-        """Modules without children or tied weights. Compiled blocks cannot have hooks inside."""
+        """The modules without children or tied weights. There are none if the model has compiled blocks."""
         layers: dict[str, list[Part]] = {}
         owners: dict[Weight | None, set[str]] = {}
         for part in () if compiled_blocks(self.module) else self.parts:
@@ -235,7 +235,7 @@ class Component:
         return {path: parts for path, parts in layers.items() if path not in tied}
 
     def prepare_exchange(self, persisted: set[str]) -> exchange.Exchange:
-        """What must be exchanged so that exactly the `persisted` weights and the fixed ones are plain."""
+        """Prepare the exchange after which exactly the `persisted` weights and the fixed ones are plain tensors."""
         leaving = [
             p for p in self.parts if p.kind is Kind.PARKED or (p.kind is Kind.STREAMABLE and p.name not in persisted)
         ]

@@ -1,9 +1,9 @@
-"""Exchanges plain tensors for stand-ins and back.
+"""Exchanges plain tensors for offloaded ones and back.
 
-A tensor stays the same Python object, and takes its hooks and its gradient along, so that optimizers and other
-references follow. What refers to it from inside torch, such as a graph or DDP's reducer, cannot follow. So a parameter
-that is being trained keeps its implementation too, and so does any tensor that another thread may be using: a plain one
-stays plain, and a stand-in stays one, of a weight that has become plain.
+A tensor stays the same Python object and keeps its hooks and its gradient, so optimizers and other references stay
+valid. References inside torch, such as a graph's or DDP's, point at the implementation instead. So a parameter that is
+being trained keeps its implementation, and so does a tensor that another thread may be using. Such a plain tensor stays
+plain. Such an offloaded tensor stays one, and its weight is materialized.
 """
 
 import gc
@@ -41,11 +41,11 @@ from offload_disk.store import is_borrowed
 class Replacement(NamedTuple):
     parts: list[Part]  # which all hold the same tensor
     new: torch.Tensor
-    memory: torch.Tensor | None = None  # the whole value of a stand-in's weight, which `new` views
+    memory: torch.Tensor | None = None  # if the old tensor is offloaded, its weight's whole value, which `new` views
 
 
 Exchange = list[Replacement]
-"""Preparing one can fail and changes nothing; `carry_out` cannot fail."""
+"""Preparing an exchange can fail and changes nothing. `carry_out` cannot fail."""
 
 
 def to_stand_ins(parts: Iterable[Part]) -> Exchange:
@@ -63,7 +63,7 @@ def to_stand_ins(parts: Iterable[Part]) -> Exchange:
 
 
 def to_plain(parts: Iterable[Part], device: torch.device) -> Exchange:
-    """Plain tensors on `device` that do not depend on a mapped file."""
+    """Prepare an exchange for plain tensors on `device` that do not depend on a mapped file."""
     memory: dict[Weight | Any, torch.Tensor] = {}
 
     def make(same: list[Part]) -> Replacement:
@@ -100,10 +100,10 @@ def is_held(tensor: torch.Tensor) -> bool:
 
 
 def carry_out(exchange: Exchange, table: WeightTable, trained: Container[str] = ()) -> list[Part]:
-    """Returns the parts that stay plain although they were to stream."""
+    """Replace the tensors. Returns the parts that should have been offloaded but had to stay plain."""
     if not exchange:
         return []
-    torch.clear_autocast_cache()  # which refers to parameters in a way that torch cannot swap
+    torch.clear_autocast_cache()  # the cache refers to parameters in a way that prevents swapping them
     staying = []
     with DisableTorchFunctionSubclass(), swapping.steady_counts():
         for replacement in exchange:
@@ -115,7 +115,7 @@ def carry_out(exchange: Exchange, table: WeightTable, trained: Container[str] = 
             if _keeps_identity(parts[0], new):
                 in_training = any(part.name in trained for part in parts) and is_held(olds[index])
                 if count is not None and _change_in_place(olds, index, count, exchange[index], in_training):
-                    _watch_views(parts[0], new, olds[index], table)  # they have changed places
+                    _watch_views(parts[0], new, olds[index], table)  # the swap has exchanged their contents
                     continue
                 if isinstance(new, StandIn):
                     staying += parts
@@ -128,21 +128,21 @@ def carry_out(exchange: Exchange, table: WeightTable, trained: Container[str] = 
 
 
 def _link_views(replacement: Replacement, table: WeightTable) -> None:
-    """Have the views of a stand-in follow the plain tensor."""
+    """Make the remaining views of an offloaded tensor use the memory of its plain replacement."""
     old, memory = replacement.parts[0].tensor, replacement.memory
     if isinstance(old, StandIn) and memory is not None and memory.device == table.device:
         old._table.make_plain(old._weight, memory)
 
 
 def _watch_views(part: Part, left: torch.Tensor, new: torch.Tensor, table: WeightTable) -> None:
-    """The views of a plain tensor cannot follow `new`, so have their writes noticed."""
+    """The views of a replaced plain tensor do not share memory with `new`. Record them as stale aliases."""
     is_plain = not isinstance(left, StandIn) and part.kind is not Kind.OPAQUE and left.layout == torch.strided
     if is_plain and left.device == new.device and (isinstance(new, StandIn) or not is_alias_of(left, new)):
         table.left_behind.add(part.name, left, new._weight if isinstance(new, StandIn) else new.untyped_storage())
 
 
 def _keeps_identity(part: Part, new: torch.Tensor) -> bool:
-    """A buffer that moves to another device is replaced, as `Module.to` does it. So is a quantizer's tensor."""
+    """Whether the object is changed in place. A quantizer's tensor is replaced, and so is a buffer that moves."""
     moves = part.tensor.device != new.device
     return part.kind is not Kind.OPAQUE and (part.cls is BoundParameter or (part.cls is BoundBuffer and not moves))
 
@@ -186,7 +186,7 @@ def _refuse_gradient(name: str, gradient: torch.Tensor) -> None:
 
 
 def _refuse_if_held(name: str, old: weakref.ref[torch.Tensor], gradient: torch.Tensor) -> None:
-    """DDP's reducer waits for the old implementation's gradient, and would let the ranks drift apart."""
+    """Raise if DDP still waits for the old implementation's gradient, because the ranks would drift apart."""
     if old() is not None:
         gc.collect()
     if old() is not None:
@@ -197,7 +197,7 @@ def _refuse_if_held(name: str, old: weakref.ref[torch.Tensor], gradient: torch.T
 
 
 def rewrap(wrappers: list[tuple[dict[str, Any], str]], device: torch.device) -> None:
-    """A wrapper tensor takes its device from its inner tensors, but only when it is made."""
+    """Rebuild the wrapper tensors that are on another device. They only take their device when they are made."""
     for holder, key in reversed(wrappers):
         old = holder[key]
         if old.device != device:

@@ -21,20 +21,20 @@ from offload_disk.store import Extent, is_borrowed, span
 
 _PLAIN = (torch.Tensor, nn.Parameter, BoundParameter, BoundBuffer, Snapshot)
 _LEAST_COMPANION = 4096
-"""Smaller companions are code books and offsets, which all the layers of a model may share."""
+"""Smaller companions stay in memory. They are code books and offsets, which all the layers of a model may share."""
 _LEAST_BUFFER = 64 << 10
 
 
 class Kind(Enum):
-    STREAMABLE = auto()  # the plan decides
+    STREAMABLE = auto()  # the plan decides where it is kept
     FIXED = auto()  # a plain tensor on the onload device
-    PARKED = auto()  # an inactive adapter: a stand-in whose value rests in RAM
-    OPAQUE = auto()  # like FIXED, of a class that we cannot look into
+    PARKED = auto()  # an inactive adapter: an offloaded tensor whose value is in RAM
+    OPAQUE = auto()  # like FIXED, but of a tensor subclass that we cannot take apart
 
 
 @dataclass(eq=False)
 class Part:
-    """One tensor, `holder[key]`. A plain weight is one part; a quantized one has several under one name."""
+    """One tensor, `holder[key]`. An unquantized weight is one part; a quantized one has several under one name."""
 
     name: str
     owner: nn.Module
@@ -42,7 +42,7 @@ class Part:
     key: str
     tensor: torch.Tensor
     kind: Kind
-    cls: type[torch.Tensor]  # what it is bound as
+    cls: type[torch.Tensor]  # the class that it has while it is bound
     weight: Weight | None = None
 
     @property
@@ -62,7 +62,7 @@ class Part:
 
 
 def place_of(tensor: torch.Tensor) -> Any:
-    """Equal for tensors that are the same elements of the same memory."""
+    """A key that is equal for tensors that are the same elements of the same memory."""
     address = _address(tensor) if tensor.data_ptr() else id(tensor)
     return address, tensor.dtype, tensor.shape, tensor.stride()
 
@@ -86,7 +86,7 @@ class Inventory:
         return f"{part.name}.{part.key}.{index}" if index else part.name
 
     def structure(self) -> list[Any]:
-        """Equal for two inventories that would be planned alike."""
+        """A key that is equal for two inventories that would get the same plan."""
         firsts: dict[Extent | None, int] = {}
         ties = [firsts.setdefault(extent, index) for index, extent in enumerate(self.extents())]
         return [ties, *((part.name, part.kind, id(part.holder), part.key, *_stored(part)) for part in self.parts)]
@@ -96,7 +96,7 @@ class Inventory:
 
 
 def _stored(part: Part) -> tuple[Any, ...]:
-    """Widening is left out, also for a persisted weight: a new plan could evict that, which would write it."""
+    """The size and form that matter to the plan. Widening casts are ignored, as a new plan could cause writes."""
     if (weight := part.weight) is not None:
         return part.nbytes, weight.value.lossy_casts
     return part.tensor.numel() if part.kind is Kind.STREAMABLE else part.nbytes, part.tensor.device
@@ -105,13 +105,13 @@ def _stored(part: Part) -> tuple[Any, ...]:
 def take_inventory(
     root: nn.Module, table: WeightTable, conventions: Conventions, repacker: Repacker, stays: Callable[[str], bool]
 ) -> Inventory:
-    """`stays` tells by its name whether a weight must remain a plain tensor."""
+    """List the model's tensors. `stays` tells by its name whether a weight must remain a plain tensor."""
     found, adapters = Inventory(), conventions.adapters(root)
 
     def add(name: str, owner: nn.Module, holder: dict[str, Any], key: str, kind: Kind, cls: type[torch.Tensor]) -> None:
         tensor = holder[key]
         if isinstance(tensor, StandIn):
-            if tensor._weight.table is table:  # another model's stand-in is looked after there
+            if tensor._weight.table is table:  # another model's offloaded tensor is in that model's inventory
                 cls = cls if tensor._original is nn.Parameter else tensor._original
                 kind = kind if tensor._weight.plain is None else Kind.FIXED
                 found.parts.append(Part(name, owner, holder, key, tensor, kind, cls, tensor._weight))
@@ -167,11 +167,11 @@ def take_inventory(
 def _never_streams(module: nn.Module, key: str) -> bool:
     if (buffer := module._buffers.get(key)) is not None:
         return key in module._non_persistent_buffers_set or is_fixed_buffer(buffer)
-    return isinstance(module, nn.RNNBase)  # which keeps its own list of the weights, and repacks them in place
+    return isinstance(module, nn.RNNBase)  # an RNN keeps its own list of weights, and repacks them in place
 
 
 def is_fixed_buffer(buffer: torch.Tensor) -> bool:
-    """Kernels update running statistics without raising a version. Those are small, or vectors of floats."""
+    """Whether it may be running statistics, which kernels update without raising a version. Those must not stream."""
     return buffer.numel() * buffer.element_size() < _LEAST_BUFFER or (buffer.dim() == 1 and buffer.is_floating_point())
 
 
@@ -182,7 +182,7 @@ class _Address(NamedTuple):
 
 
 def _address(tensor: torch.Tensor) -> _Address:
-    """On MPS, for one, `data_ptr()` is a buffer's handle plus an offset, and says nothing about other buffers."""
+    """A comparable address. On MPS, `data_ptr()` is a buffer's handle plus an offset, not an address in one range."""
     if tensor.device.type in ("cpu", "cuda", "xpu"):
         return _Address(str(tensor.device), 0, tensor.data_ptr())
     offset = int(tensor.storage_offset()) * tensor.element_size()
@@ -195,7 +195,7 @@ def _is_ordinary(tensor: torch.Tensor) -> bool:
 
 
 def _fix_shared_memory(parts: list[Part]) -> None:
-    """Tied weights can stream as one. Ones that overlap otherwise, or with a fixed tensor, must stay as they are."""
+    """Keep tensors from streaming that overlap in part, or with a fixed one. Exactly tied weights stream as one."""
     plain = [
         part for part in parts if part.weight is None and part.kind is not Kind.OPAQUE and _is_ordinary(part.tensor)
     ]

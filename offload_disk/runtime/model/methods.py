@@ -19,12 +19,12 @@ class Planner(Protocol):
     """What these methods need of the session."""
 
     def update_plan(self) -> None:
-        """Take in what has changed, or raise if it cannot be stored."""
+        """Update the plan for what has changed, or raise if that cannot be stored."""
 
     def release(self) -> None: ...
 
     def let_go(self, component: Component) -> None:
-        """Make it a plain model."""
+        """Stop offloading the component, and make it a plain model."""
 
 
 def load_state_dict(component: Component, planner: Planner, method: Method, *args: Any, **kwargs: Any) -> Any:
@@ -38,14 +38,14 @@ def load_state_dict(component: Component, planner: Planner, method: Method, *arg
             result = method(*args, **kwargs)
         except RuntimeError:
             if table.refusal is not None and table.refusal is not earlier:
-                raise table.refusal from None  # torch turns the error of each copy into a line of its own message
+                raise table.refusal from None  # torch has folded this error into a message of its own
             raise
     table.left_behind.supersede(state)
     return result
 
 
 def replicate(component: Component, planner: Planner, method: Method) -> Any:
-    """A replica would have the original's hooks, and so run the original."""
+    """Refuse `DataParallel`: a replica would have the original's hooks, and so would run the original."""
     raise OffloadError(
         f"{component.settings.name} is offloaded, so DataParallel cannot copy it. Start a process for each device."
     )
@@ -73,7 +73,7 @@ def apply(component: Component, planner: Planner, method: Method, fn: Convert, *
 
 
 def _only_copies(fn: Convert, device: torch.device) -> bool:
-    """`to("cpu:0")` copies a CPU tensor, and `ComponentsManager` asks for that before each call."""
+    """Whether `fn` only copies tensors, as `to("cpu:0")` does. `ComponentsManager` calls that before each call."""
     for dtype in (torch.float32, torch.float16):
         probe = torch.arange(16, dtype=dtype, device=device).view(2, 2, 2, 2)
         result = fn(probe)
@@ -83,7 +83,7 @@ def _only_copies(fn: Convert, device: torch.device) -> bool:
 
 
 def _drop(component: Component, planner: Planner, method: Method, fn: Convert, *args: Any, **kwargs: Any) -> Any:
-    """Leaves a plain model without data, and so has nothing to read."""
+    """Handle `to("meta")`: read nothing, and leave a plain model without data."""
 
     def convert(tensor: torch.Tensor) -> torch.Tensor:
         return fn(tensor._meta() if isinstance(tensor, StandIn) else tensor)

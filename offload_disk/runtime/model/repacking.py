@@ -1,7 +1,7 @@
-"""Some quantized weights are packed differently for each type of device, and their own `to` packs them anew.
+"""Repacks the quantized weights whose packing depends on the type of device, by calling their own `to`.
 
-Most are not: their inner tensors mean the same everywhere, and so can stream from the checkpoint as they are. Which
-holds is found by moving one weight of each kind and comparing the bytes.
+Most need no repacking: their inner tensors mean the same everywhere, so they can stream from the checkpoint as they
+are. To find out, one weight of each kind is moved and its bytes are compared.
 """
 
 from collections.abc import Hashable, Iterable, Iterator
@@ -16,14 +16,14 @@ from offload_disk.store import bytes_of
 
 
 class Repacker:
-    """Changes no model before `replace`, and until then keeps what it has packed."""
+    """Keeps what it has repacked until `replace`, which alone changes the model."""
 
     def __init__(self) -> None:
         self._portable: set[Hashable] = set()  # the kinds that need no packing
-        self._packed: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # the id of an original -> it, and its result
+        self._packed: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # by the original's id: it and its result
 
     def packed_for(self, wrapper: torch.Tensor, device: torch.device) -> torch.Tensor:
-        """`wrapper` if its bytes suit `device`. Else the one that `to(device)` gives, with its inner tensors in RAM."""
+        """`wrapper` if its bytes suit `device`, or else the result of `to(device)` with its inner tensors in RAM."""
         if wrapper.device.type == device.type:
             return wrapper
         if id(wrapper) in self._packed:
@@ -39,7 +39,7 @@ class Repacker:
             setattr(holder, key, getattr(holder, key).to(CPU))
         if _structure(moved) == _structure(wrapper) and all(map(torch.equal, _bytes(moved), _bytes(wrapper))):
             largest = max(_bytes(wrapper), key=len)
-            if len(largest) and largest.min() != largest.max():  # equal bytes look the same in any order
+            if len(largest) and largest.min() != largest.max():  # constant bytes would hide a reordering
                 self._portable.add(kind)
             return wrapper
         self._packed[id(wrapper)] = wrapper, moved
@@ -63,7 +63,7 @@ def _structure(tensor: Any) -> tuple[Any, ...]:
 
 
 def _on_own_device(wrapper: torch.Tensor) -> torch.Tensor:
-    """A wrapper that is being restored still names the onload device, and has its inner tensors in RAM."""
+    """The wrapper with its inner tensors on its own device. While a model is restored, they are in RAM instead."""
     device = wrapper.device
     if all(getattr(holder, key).device == device for holder, key in inner_places(wrapper)):
         return wrapper.detach()

@@ -61,7 +61,7 @@ def _inner_tensors_mapped(inventory: Inventory) -> Iterator[None]:
 
 
 class _Copied(Weight):
-    """Its value is a copy of a plain tensor. A write to that may raise no version, so only the bytes can tell."""
+    """A weight whose value is a copy of a plain tensor. Writes to that may raise no version, so bytes are compared."""
 
     __slots__ = ()
 
@@ -76,7 +76,7 @@ class _Copied(Weight):
 
 
 def _copy_plain_weights(state: dict[str, Any], inventory: Inventory, table: WeightTable) -> list[tuple[Weight, Any]]:
-    """Replace the materialized tensors in `state` with offloaded copies. Returns each copy with its original."""
+    """Replace the plain tensors in `state` with offloaded copies. Returns each copy's weight with the original."""
     parts = (part for part in inventory.parts if part.weight is None and part.cls in UNWATCHED)
     places = {part.place() for part in parts if part.kind is not Kind.OPAQUE and _has_bytes(part.tensor)}
     copies: dict[Any, tuple[Weight, torch.Tensor]] = {}

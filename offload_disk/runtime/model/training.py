@@ -1,4 +1,4 @@
-"""Tells which of a model's own parameters someone trains. Those stay on the onload device."""
+"""Finds which of a model's own parameters are being trained. Those stay on the onload device."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,7 +8,7 @@ from offload_disk.runtime.torch_private import DisableTorchFunctionSubclass
 
 
 class Training:
-    """A parameter stays trained when it is frozen again: a loop that alternates would plan anew each time."""
+    """A parameter still counts as trained after it is frozen again. Otherwise alternating would plan anew each time."""
 
     def __init__(self) -> None:
         self.names: frozenset[str] = frozenset()
@@ -16,7 +16,7 @@ class Training:
         self._refused: frozenset[str] = frozenset()
 
     def look(self, parts: Sequence[Part], chosen: Callable[[Part], bool] = lambda part: True) -> bool:
-        """Take in the `chosen` ones among the parameters that were left unfrozen. Returns whether any is new."""
+        """Add the `chosen` ones among the unfrozen parameters to `names`. Returns whether any is new."""
         found = frozenset(part.name for part in self._unfrozen(parts) if chosen(part)) - self.names
         if not found or found == self._refused:
             return False
@@ -27,7 +27,7 @@ class Training:
         self._planned = self.names
 
     def refuse(self) -> bool:
-        """Those that no plan has placed yet go on streaming. Returns whether there are any."""
+        """Drop the names that no plan has placed yet, so that those keep streaming. Returns whether there were any."""
         if refused := self.names - self._planned:
             self._refused, self.names = refused, self._planned
         return bool(refused)
@@ -36,7 +36,7 @@ class Training:
         self._refused = frozenset()
 
     def _unfrozen(self, parts: Sequence[Part]) -> list[Part]:
-        """Most of a model requires grad because nobody froze it. A lesser part does because someone trains it."""
+        """The unfrozen parameters, if they are a minority. If most require grad, the model was merely never frozen."""
         with DisableTorchFunctionSubclass():
             own = [p for p in parts if p.cls is BoundParameter and (p.kind is Kind.STREAMABLE or p.name in self.names)]
             own = [part for part in own if part.tensor.is_floating_point()]

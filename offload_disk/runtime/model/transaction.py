@@ -14,7 +14,7 @@ from offload_disk.runtime.tensors.stand_in import StandIn
 def all_or_nothing(tensors: Iterable[tuple[torch.Tensor, bool]]) -> Iterator[None]:
     """If the store refuses the block's change, or Ctrl-C ends it, give each tensor its old value back.
 
-    Beside each tensor is whether the block writes it in place. The caller has the turn.
+    Each tensor comes with whether the block writes it in place. The caller holds the session lock.
     """
     saved = [
         _SavedStandIn(tensor, written) if isinstance(tensor, StandIn) else _SavedPlain(tensor, written)
@@ -39,7 +39,7 @@ class _SavedPlain:
 
 
 class _SavedStandIn:
-    """Holds no weight, so that the files of replaced values count as superseded. They stay readable by descriptor."""
+    """Refers weakly to the weight, so that the files of replaced values can be deleted. They stay open for reading."""
 
     def __init__(self, stand_in: StandIn, written: bool) -> None:
         weight = stand_in._weight

@@ -22,13 +22,13 @@ class Version(NamedTuple):
 
 
 def of_model(component: Component) -> Version:
-    """No call may be open."""
+    """The version of all the model's weights. No call may be open."""
     commits.take_writes(component.table)
     return _version((part, part.holder.get(part.key)) for part in component.parts)
 
 
 def of_layer(component: Component, path: str) -> Version | None:
-    """Also in the middle of a call. None if a change may not have been recorded yet."""
+    """The version of one layer, also in the middle of a call. None if a change may not have been recorded yet."""
     parts, tensors = component.separable_layers.get(path), []
     if parts is None or component.may_have_changed:
         return None

@@ -27,7 +27,7 @@ class Watch:
         return self._look() != self._seen
 
     def structure(self) -> list[Any]:
-        """What decides the groups and hooks, apart from the weights."""
+        """A key for all that decides the groups and hooks, apart from the weights."""
         return [*map(id, self._attributes), *self._compiled()]
 
     @contextmanager

@@ -28,7 +28,7 @@ _FREEZE = (
 
 
 class _Streamed(torch.autograd.Function):
-    """Ties a loaded weight to its stand-in. As a leaf it would be held by the graph, and its slot with it."""
+    """Links a loaded weight to its offloaded tensor. As a leaf it would stay in the graph, and hold its slot."""
 
     @staticmethod
     def forward(ctx: Any, stand_in: torch.Tensor, make: Reload) -> torch.Tensor:
@@ -46,7 +46,7 @@ class _Streamed(torch.autograd.Function):
 
 
 def as_used(stand_in: torch.Tensor, loaded: torch.Tensor, cls: type[torch.Tensor]) -> torch.Tensor:
-    """`loaded` as a `cls` with the stand-in's `requires_grad`, which decides kernels even without grad mode."""
+    """`loaded` as a `cls` with the offloaded tensor's `requires_grad`, which selects kernels even without grad mode."""
     with DisableTorchFunctionSubclass():
         if stand_in.requires_grad and torch.is_grad_enabled():
             return _Streamed.apply(stand_in, lambda: make_subclass(cls, loaded, False))
@@ -54,7 +54,7 @@ def as_used(stand_in: torch.Tensor, loaded: torch.Tensor, cls: type[torch.Tensor
 
 
 def forget_autocast_copies() -> None:
-    """Autocast caches its cast of every leaf that requires grad, which would add up to the whole model."""
+    """Autocast caches a cast of every leaf that requires grad. Clear those, or they add up to the whole model."""
     if any_autocast() and not torch.is_grad_enabled():
         torch.clear_autocast_cache()
 
@@ -72,7 +72,7 @@ class _Reference:
 
 
 class _Deferred(torch.Tensor):
-    """A reference in the form of a tensor, which becomes the weight when it is first used."""
+    """A reference in the form of a tensor, which loads the weight when it is used."""
 
     __torch_function__ = no_torch_function
     reference: _Reference
@@ -92,7 +92,7 @@ class _Deferred(torch.Tensor):
 
 
 class SavingReferences(torch.autograd.graph.saved_tensors_hooks):
-    """While active, views of the added weights are saved as references. Other tensors go to the hooks in force."""
+    """While active, views of the added weights are saved as references. Other tensors go to the enclosing hooks."""
 
     def __init__(self) -> None:
         # The graph keeps these two functions, so they must hold no tensor.
@@ -100,8 +100,8 @@ class SavingReferences(torch.autograd.graph.saved_tensors_hooks):
         self._weights = weights
         outer = saved_tensors_hooks()
         pack_other, unpack_other = outer or (_pack_plain, _unpack_plain)
-        # Gradient checkpointing pairs saved tensors with recomputed ones by counting, and a weight may be bound
-        # inside its region in one pass and outside in the other. So it must be shown the weights too.
+        # Gradient checkpointing pairs saved tensors with recomputed ones by counting. A weight may be bound inside its
+        # region in one pass and outside in the other, so the weights must be counted too.
         counts = getattr(pack_other, "counts", getattr(pack_other, "__module__", "") == "torch.utils.checkpoint")
 
         def pack(tensor: torch.Tensor) -> Any:
@@ -127,7 +127,7 @@ class SavingReferences(torch.autograd.graph.saved_tensors_hooks):
         return torch.is_grad_enabled() and saved_tensors_hooks_allowed()
 
     def end(self) -> None:
-        """Leave the context if it is in force, which after an interrupt it may not be."""
+        """Leave the context if it is active. After an interrupt it may not be."""
         top = saved_tensors_hooks()
         if top is not None and top[0] is self.pack_hook:
             self.__exit__()

@@ -1,8 +1,8 @@
-"""The classes of a weight while it is loaded. They are plain tensors that cannot be written unnoticed.
+"""The classes of a weight while it is bound. They have real memory, and every write to them is noticed.
 
-A write in place raises the tensor's version, which the binding compares afterwards. Torch gives `.data` a version
-of its own, so these classes hand out `detach()` instead, and so do their views. Layerwise casting assigns
-`weight.to(dtype)` to `.data` around every call; that is recognised as a cast, which needs no new bytes in the store.
+A write in place raises the tensor's version, which the binding compares afterwards. Torch gives `.data` a version of
+its own, so these classes return `detach()` instead, and so do their views. Layerwise casting assigns `weight.to(dtype)`
+to `.data` around every call; that is recognised as a cast, which needs no new bytes in the store.
 """
 
 from collections.abc import Callable
@@ -26,7 +26,7 @@ class BoundTensor(torch.Tensor):
 
     @property
     def casts(self) -> tuple[torch.dtype, ...]:
-        """What the data went through since it was bound. Kept on the storage, as `__dict__` is the stand-in's own."""
+        """The casts since it was bound. They are kept on the storage, because `__dict__` is the offloaded tensor's."""
         return getattr(self.untyped_storage(), "_casts", ())
 
     @property

@@ -1,7 +1,7 @@
-"""Turns a bound weight that someone kept beyond its `forward` into another name for the stand-in.
+"""Turns a bound weight that someone kept beyond its `forward` into an offloaded tensor of the same weight.
 
-That frees its slot and passes later writes on. Whenever a kernel of another thread may be using the tensor, it stays as
-it is, and counts as a view.
+That frees its slot, and later writes to it reach the weight. If a kernel of another thread may be using the tensor, it
+stays as it is and counts as a kept view.
 """
 
 import sys
@@ -19,7 +19,7 @@ _next_search = 0.0
 
 
 def turn_into_stand_ins(tensors: list[torch.Tensor], stand_ins: list[StandIn]) -> None:
-    """Of `tensors`, which no module holds any more, change those that someone besides this list refers to."""
+    """Swap those `tensors` that are referenced from outside this list. No module holds any of them any more."""
     global _next_search
     indices = [index for index, count in enumerate(map(sys.getrefcount, tensors)) if count > 2]
     indices = [index for index in indices if _can_be_swapped(tensors[index])]
@@ -38,5 +38,5 @@ def turn_into_stand_ins(tensors: list[torch.Tensor], stand_ins: list[StandIn]) -
 
 
 def _can_be_swapped(tensor: torch.Tensor) -> bool:
-    """A view or a graph that refers to the tensor would keep the slot all the same."""
+    """Swapping does not help if a view or a graph refers to the tensor, because that would still hold the slot."""
     return isinstance(tensor, BoundTensor) and tensor_use_count(tensor) == 1 and tensor.grad_fn is None

@@ -22,7 +22,7 @@ OVERWRITERS = {aten.copy_, aten.fill_, aten.normal_, aten.uniform_, aten.zero_}
 RESHAPERS_IN_PLACE = {"as_strided_", "squeeze_", "swapaxes_", "swapdims_", "t_", "transpose_", "unsqueeze_"}
 
 BYPASSES = {"apply_", "data_ptr", "map_", "new", "new_tensor", "numpy", "set_", "tolist", "untyped_storage"}
-"""Methods that reach for the memory or the dispatch keys without passing through an operator."""
+"""Methods that access the memory or the dispatch keys without passing through an operator."""
 
 # Autocast applies to the first five, and `torch.tensor` asks for the numbers with `__torch_dispatch__` turned off.
 _COMPUTING_DUNDERS = {"matmul", "rmatmul", "pow", "rpow", "rdiv", "bool", "complex", "float", "index", "int"}

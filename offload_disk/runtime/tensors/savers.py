@@ -45,7 +45,7 @@ def check_savers(sources: _Sources) -> Callable[[], None]:
 
 
 def reduce(tensor: torch.Tensor, protocol: Any) -> Any:
-    """Pickles a tensor that was made for the purpose."""
+    """Pickle a temporary tensor, which nothing else keeps alive."""
     if (starting := get_spawning_popen()) is not None:
         # Its shared memory is passed by a descriptor, which must stay open until the process has started.
         weakref.finalize(starting, id, tensor.untyped_storage()).atexit = False
@@ -73,7 +73,7 @@ def _sparing(sources: _Sources, open_file: _Saver) -> _Saver:
 
 
 def _writing_copies(write: _Saver) -> _Saver:
-    """One storage at a time, and before its record is begun, so that a file whose save failed does not load."""
+    """Write a checked copy of each storage. The check comes first, so a file whose save failed does not load."""
 
     def copy(argument: Any) -> Any:
         if not isinstance(argument, torch.UntypedStorage) or (mapping := _mapping_of(argument)) is None:
@@ -118,7 +118,7 @@ def _serializing_to_file(serialize: _Saver) -> _Saver:
             try:
                 serialize(tensors, temporary, *args, **kwargs)
             except safetensors.SafetensorError as error:
-                if "Bad address" in str(error):  # the kernel met the page, which raises no signal
+                if "Bad address" in str(error):  # the kernel hit the bad page, which raises no signal
                     for guard in (mapping.guard for mapping in mappings if mapping.guard):
                         guard.populate()
                 raise

@@ -34,8 +34,8 @@ from offload_disk.store import checked, mapping_of
 class _Origin:
     weight: Weight
     base: torch.Tensor
-    generation: int  # of the weight, when it equalled `base`
-    version: int  # of `base`, likewise
+    generation: int  # the weight's generation when it equalled `base`
+    version: int  # the version of `base` at that time
     borrowed: bool  # `base` is the RAM of a value, which must never change
     snapshots: WeakValueDictionary[int, torch.Tensor] = field(default_factory=WeakValueDictionary)
 
@@ -79,7 +79,7 @@ class Snapshot(torch.Tensor):
         for origin in _origins(args[:1], kwargs) if may_write(func, kwargs) else ():
             origin.own_memory()
         if stand_ins := [other for other in types if issubclass(other, StandIn)]:
-            # An offloaded weight would keep what it is given before the check, so it is given checked copies.
+            # An offloaded weight would store its input before the mapping is checked, so it gets checked copies.
             if may_write(func, kwargs):
                 args = (*args[:1], *tree_map_only(Snapshot, Snapshot._checked_copy, tuple(args[1:])))
             with checked(mapping_of(origin.base) for origin in origins):
@@ -116,7 +116,7 @@ class Snapshot(torch.Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         with reading_of(self._origin.base):
-            return copy.deepcopy(self._plain(), memo)  # which keeps it alive, since `memo` goes by `id`
+            return copy.deepcopy(self._plain(), memo)  # `memo` goes by `id`, and so keeps the temporary alive
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return savers.reduce(self._plain(), protocol)
@@ -145,7 +145,7 @@ def _read_only(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def take_snapshots(state: dict[str, Any]) -> None:
-    """Replace the stand-ins in a `state_dict`. Tied weights share memory, as savers expect."""
+    """Replace the offloaded tensors in a `state_dict` with snapshots. Tied weights share memory, as savers expect."""
     origins: dict[Weight, _Origin] = {}
     plain_only = any(map(is_wrapper, state.values()))  # the savers of wrapper tensors refuse other subclasses
     with plain_mode():

@@ -1,11 +1,11 @@
 """The tensor that a model holds in place of a weight that is not loaded.
 
-It has the weight's shape, dtype, strides and device, and no memory. Views and casts of it are stand-ins too, so
+It has the weight's shape, dtype, strides and device, and no memory. Its views and casts are offloaded tensors too, so
 they cost nothing. Any other read fetches the value, and a write gives the weight a new one.
 
-Functions that only compute are served in `__torch_function__`, with real tensors: below that level torch picks
-other kernels for a subclass and autocast does not apply, and either would change the bits. Everything else is
-served in `__torch_dispatch__`, where the operator's schema says what is viewed and what is written.
+Functions that only compute are handled in `__torch_function__`, with real tensors. Below that level torch picks other
+kernels for a subclass and autocast does not apply, and either would change the bits. Everything else is handled in
+`__torch_dispatch__`, where the operator's schema says what is viewed and what is written.
 """
 
 import copy
@@ -55,9 +55,9 @@ def given_attributes(tensor: torch.Tensor) -> dict[str, Any]:
 
 class StandIn(torch.Tensor):
     _weight: Weight
-    _whole: bool  # it is the weight's value as it is, not a view of a part or in another shape
+    _whole: bool  # whether it is the weight's whole value in its own shape, and not another view of it
     _original: type[torch.Tensor] = nn.Parameter
-    _propagates = False  # the original class is also that of every result, as GGUF's is
+    _propagates = False  # whether every result has the original class too, as with GGUF's
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # accelerate and transformers make a parameter "of the same type" from a value.
@@ -65,7 +65,7 @@ class StandIn(torch.Tensor):
 
     @classmethod
     def of(cls, weight: Weight, like: torch.Tensor | None = None) -> "StandIn":
-        """A stand-in for the weight's value, or for the view of it that the meta tensor `like` describes."""
+        """An offloaded tensor for the weight's value, or for the view of it that the meta tensor `like` describes."""
         value = weight.value
         whole = layout = (value.extent.shape, value.extent.strides, 0, value.dtype)
         if like is not None:
@@ -80,7 +80,7 @@ class StandIn(torch.Tensor):
         return self._weight.table
 
     def view_of(self, base: torch.Tensor) -> torch.Tensor:
-        """What this stand-in is, given its weight's value as a real tensor."""
+        """The same view as this tensor, but of `base`, which is the weight's value as a real tensor."""
         if self._whole:
             return base
         with DisableTorchFunctionSubclass():
@@ -90,7 +90,7 @@ class StandIn(torch.Tensor):
             return base.as_strided(self.shape, self.stride(), base.storage_offset() + self.storage_offset())
 
     def dress(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Give a real tensor this stand-in's parameter class, `requires_grad` and attributes."""
+        """The real `tensor` with this one's parameter class, `requires_grad` and attributes."""
         if isinstance(self, nn.Parameter):
             tensor = make_subclass(self._original, tensor, self.requires_grad)
         elif self.requires_grad:
@@ -103,7 +103,7 @@ class StandIn(torch.Tensor):
         return self.view_of(reading.copy(self._weight, device))
 
     def mapped(self) -> torch.Tensor:
-        """A real CPU tensor to be read only, which takes no memory where a file can back it."""
+        """A real CPU tensor that must not be written. It takes no memory if a file can back it."""
         return self.view_of(reading.mapped(self._weight))
 
     @property
@@ -119,9 +119,9 @@ class StandIn(torch.Tensor):
                 self.point_to(writing.assign(self._weight, new))
 
     def point_to(self, weight: Weight, like: torch.Tensor | None = None) -> None:
-        """Become the stand-in that `of` makes of these arguments. The caller has the turn."""
+        """Become the tensor that `of` makes of these arguments. The caller holds the session lock."""
         old, twin = self._weight, StandIn.of(weight, like)
-        # A widening cast, or its way back, changes nothing for the plan.
+        # A widening cast, or the cast back, changes nothing for the plan.
         old.table.note_change(moved=weight.extent is not old.value.extent or bool(weight.value.lossy_casts))
         with DisableTorchFunctionSubclass():
             set_data(self, twin)
@@ -136,7 +136,7 @@ class StandIn(torch.Tensor):
     @torch.compiler.disable
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if len(types) > 1 and any(hasattr(other, "_precedes_stand_ins") for other in types):
-            return NotImplemented  # a snapshot takes its precautions, and then calls this again
+            return NotImplemented  # the snapshot checks its mapping, and then calls this again
         kwargs = kwargs or {}
         if func is may_assign_data:
             return isinstance(args[0], StandIn) and _can_take(args[0], args[1])
@@ -176,7 +176,7 @@ class StandIn(torch.Tensor):
         with DisableTorchFunctionSubclass():
             return _dispatch(op, args, kwargs)
 
-    # What follows reaches for the memory without passing through an operator.
+    # The following methods access the memory without passing through an operator.
 
     def __copy__(self) -> "StandIn":
         twin = self.of(self._weight, self._meta())
@@ -241,7 +241,7 @@ class StandIn(torch.Tensor):
 
 @cache
 def stand_in_class(original: type[torch.Tensor]) -> type[StandIn]:
-    """The stand-in class for a quantizer's `Parameter` subclass. Libraries know those by `isinstance` and by name."""
+    """The offloaded class for a quantizer's `Parameter` subclass. Libraries check both its bases and its name."""
 
     def on_real_tensor(name: str) -> Callable[..., Any]:
         return lambda self, *args, **kwargs: getattr(self.dress(self.fetch()), name)(*args, **kwargs)
@@ -263,7 +263,7 @@ def _can_take(stand_in: StandIn, new: torch.Tensor) -> bool:
 
 
 def _lend(weight: Weight, loans: ExitStack) -> torch.Tensor:
-    """The weight's value until `loans` closes. A graph that saves it gets a reference."""
+    """The weight's value, valid until `loans` closes. If autograd saves it, the graph gets only a reference."""
     base = loans.enter_context(reading.lend(weight))
     if SavingReferences.needed() and base is not weight.loaded:
         loans.enter_context(saving := SavingReferences())
@@ -299,7 +299,7 @@ def _compute(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any
             return result
 
         args, kwargs = tree_map_only(StandIn, borrow, (args, kwargs))
-        if not lent:  # the stand-in is inside a container that only torch can open
+        if not lent:  # the offloaded tensor is inside a container that only torch can open
             with DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         result = tree_map_only(torch.Tensor, keep_out_of_slot, func(*args, **kwargs))
@@ -324,7 +324,7 @@ def _look_up(indices: torch.Tensor, table: torch.Tensor) -> torch.Tensor | None:
 
 def _dispatch(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     first = args[0] if args else None
-    if op.is_view and is_composite(op):  # under inference mode these arrive whole
+    if op.is_view and is_composite(op):  # under inference mode these are not decomposed before dispatch
         return decompose(op, *args, **kwargs)
     if op is MAY_ASSIGN_DATA:
         return _may_assign(*args)
@@ -349,7 +349,7 @@ def _dispatch(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _may_assign(target: torch.Tensor, new: torch.Tensor) -> bool:
-    """Torch asks this before `target.data = new`, which would copy a stand-in's empty shell."""
+    """Torch calls this before `target.data = new`, which would give a plain tensor no data if `new` is offloaded."""
     if isinstance(new, StandIn) and not isinstance(target, StandIn):
         raise OffloadError(
             f"The offloaded weight {new._weight.name} cannot be a plain tensor's `.data`. Use a clone()."
@@ -359,9 +359,9 @@ def _may_assign(target: torch.Tensor, new: torch.Tensor) -> bool:
 
 
 def explain_assignments() -> Callable[[], None]:
-    """Outside inference mode torch refuses `plain.data = stand_in` itself, with an error that names nothing.
+    """Give `plain.data = offloaded` a clear error in the whole process. Returns the function that undoes that.
 
-    This has it ask us instead, in the whole process. Returns the function that undoes that.
+    Outside inference mode torch refuses the assignment itself, with an error that names nothing.
     """
     return override_kernel(MAY_ASSIGN_DATA, _may_assign, "AutogradMeta")
 
@@ -384,9 +384,9 @@ def _run(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     stand_ins = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, StandIn)]
     written = {arg._weight for arg in operators.written_arguments(op, args, kwargs) if isinstance(arg, StandIn)}
     bases: dict[Weight, torch.Tensor] = {}
-    # The turns to wait for come first, before any that a read happens to get.
+    # Take the locks that writes must wait for first, before a read takes one that happens to be free.
     with take_all(weight.lock for weight in written) as loans:
-        # A loan is checked when it ends, which must be before a write is stored.
+        # The written weights come first and so end last: the reads must be checked before a write is stored.
         for weight in sorted(dict.fromkeys(each._weight for each in stand_ins), key=lambda each: each not in written):
             if weight in written:
                 uses = [stand_in for stand_in in stand_ins if stand_in._weight is weight]

@@ -1,8 +1,7 @@
-"""Gives a tensor object other contents, without pulling them from under a kernel of another thread.
+"""Swaps the contents of a tensor object, but only while no kernel of another thread can be using it.
 
-A kernel runs without the interpreter's lock, on a tensor that its caller refers to. So a change is safe while every
-reference to the tensor lies in a container. They are counted first, and the count is compared again in the same step
-that makes the change.
+A kernel runs without the GIL, on a tensor that its caller refers to. So a swap is safe while every reference to the
+tensor lies in a container. The references are counted first, and the count is compared again atomically with the swap.
 """
 
 import gc
@@ -24,7 +23,7 @@ import torch
 from offload_disk.runtime.torch_private import swap_implementations, tensor_use_count
 from offload_disk.threads import BackgroundThread
 
-_FEW = 16  # for more, one pass over the whole heap is faster than asking for their referrers
+_FEW = 16  # for more tensors, one pass over the whole heap is faster than `gc.get_referrers`
 _LIBRARIES = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, "<frozen ")
 _CALLERS_OF_ANYTHING = threading.Thread.run.__code__, thread._WorkItem.run.__code__
 
@@ -46,7 +45,7 @@ def _may_call_torch(frame: FrameType) -> bool:
 
 @contextmanager
 def steady_counts() -> Iterator[None]:
-    """A collection between counting and changing would drop references, and so prevent the change."""
+    """Pause garbage collection. Between counting and swapping it would change the counts, and so prevent the swap."""
     enabled = gc.isenabled()
     try:
         gc.disable()
@@ -61,11 +60,11 @@ def idle_counts(tensors: list[torch.Tensor], holders: Iterable[object] = ()) -> 
     counts = list(map(sys.getrefcount, tensors))
     if not others_may_compute():
         return list(counts)
-    # One reference is that of the counting, and one is torch's own while a view or a graph has the tensor.
+    # Subtract the reference of the counting, and torch's own while a view or a graph holds the tensor.
     stored = {id(each): count - 1 - (tensor_use_count(each) > 1) for each, count in zip(tensors, counts, strict=True)}
     found = _references({id(holder): holder for holder in (tensors, *holders)}.values(), stored)
     if unclear := [index for index in range(len(tensors)) if found[id(tensors[index])] != stored[id(tensors[index])]]:
-        found |= _references(filter(_only_stores, _heap(tensors, unclear)), stored)  # the greater of each
+        found |= _references(filter(_only_stores, _heap(tensors, unclear)), stored)  # keeps the greater counts
     return [count if found[key] == stored[key] else None for key, count in zip(map(id, tensors), counts, strict=True)]
 
 
@@ -74,13 +73,13 @@ def _references(holders: Iterable[object], wanted: dict[int, int]) -> Counter[in
 
 
 def _heap(tensors: list[torch.Tensor], indices: list[int]) -> list[object]:
-    """At least all that refers to these tensors, but no tuple: another thread may still be filling that."""
+    """At least the objects that refer to these tensors, but no tuples: another thread may still be filling one."""
     search = partial(gc.get_referrers, *(tensors[i] for i in indices)) if len(indices) <= _FEW else gc.get_objects
     return list(filterfalse(tuple.__instancecheck__, chain.from_iterable(map(call, [search]))))
 
 
 def _only_stores(holder: Any) -> bool:
-    """Whether code must take a reference of its own to use what `holder` has. A bound method lends its own."""
+    """Whether code must take its own reference to use what `holder` holds. Calling a bound method takes none."""
     kind = type(holder)
     return issubclass(kind, dict | list | set | CellType) or kind.__module__ not in ("builtins", "functools")
 
@@ -94,7 +93,7 @@ def swap(tensors: list[torch.Tensor], index: int, count: int, new: torch.Tensor)
 
 
 def change(tensors: list[torch.Tensor], index: int, count: int, steps: Sequence[Callable[[], object]]) -> bool:
-    """Run the steps if the tensor has `count` references besides theirs. They are partials of functions of C."""
+    """Run the steps, partials of C functions, atomically if the tensor has `count` references besides theirs."""
     own = sum(argument is tensors[index] for step in steps for argument in step.args)  # type: ignore[attr-defined]
     unchanged = map((count + own).__eq__, map(sys.getrefcount, map(tensors.__getitem__, [index])))
     try:  # no bytecode runs in here, so neither another thread nor a signal handler can come between

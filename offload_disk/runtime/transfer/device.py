@@ -48,7 +48,7 @@ class DeviceTransport(Transport[DeviceTransfer]):
         self._chunks: dict[Load, list[tuple[Chunk, Batch | None]]] = self._new_cache()
         self._host_copies: dict[Load, HostCopy] = self._new_cache()
         self._device_copies: dict[Load, DeviceCopy] = self._new_cache()
-        self._unfilled: dict[Load, torch.Tensor] = self._new_cache()  # memory for residents that have not been started
+        self._unfilled: dict[Load, torch.Tensor] = self._new_cache()  # allocated for residents not yet started
         self._unplaced: deque[DeviceTransfer] = deque()
         self._under_way: set[DeviceTransfer] = set()
         self._last_use: dict[Any, Any] = {}  # compute stream -> the event after its last kernel on a slot
@@ -60,7 +60,7 @@ class DeviceTransport(Transport[DeviceTransfer]):
         return Footprint(layout.device_bytes, host)
 
     def keep_in_ram(self, extents: Collection[Extent], pin: bool) -> dict[Extent, Extent]:
-        """Lays them out as on the device, so that one copy moves them all."""
+        """Lay the extents out as they will lie on the device, so that one copy moves them all."""
         if all(_laid_out.get(extent.source) == pin for extent in extents):
             return {}
         lengths = [align_up(extent.length, DEVICE_ALIGNMENT) for extent in extents]
@@ -102,7 +102,7 @@ class DeviceTransport(Transport[DeviceTransfer]):
             self._workers = self._arena = None
 
     def allocate_planned(self) -> None:
-        """Take the plan's device memory now. In mid-call it would split the segments that activations have freed."""
+        """Allocate the plan's device memory now. During a call that would split segments that activations need."""
         self._allocate_arena()
         started = {transfer.load for transfer in self._under_way if transfer.target is not None}
         for load in self.loads - self.residents.keys() - self._unfilled.keys() - started:
@@ -113,7 +113,7 @@ class DeviceTransport(Transport[DeviceTransfer]):
 
     @contextmanager
     def room_for_staging(self, plan: Plan, pinned: Iterable[Extent]) -> Iterator[None]:
-        """The driver pins only so much. Residents that come from a file are pinned after the staging anyway."""
+        """Reserve pinned memory for the staging, because the driver pins only a limited amount."""
         missing = plan.staging_bytes - (self._staging_bytes if self._workers else 0)
         room = []
         if missing > 0 and not all(_laid_out.get(extent.source) for extent in pinned):
@@ -126,7 +126,7 @@ class DeviceTransport(Transport[DeviceTransfer]):
 
     def start(self, load: Load, needed: bool) -> DeviceTransfer | None:
         self._place_waiting()
-        # Reads may run ahead of the device slots, as far as there is staging. What rests in RAM takes none.
+        # Reads may run ahead of the device slots as far as the staging has room. A group in RAM needs no staging.
         waiting = sum(each.layout.device_bytes for each in self._unplaced if each.load.tier is not Tier.HOST)
         if not needed and self._unplaced and waiting >= self._staging_bytes:
             return None
@@ -169,7 +169,7 @@ class DeviceTransport(Transport[DeviceTransfer]):
         return views
 
     def leave(self, transfer: DeviceTransfer) -> None:
-        if transfer.at is None or transfer.users > 1:  # else `retire` follows at once
+        if transfer.at is None or transfer.users > 1:  # otherwise `retire` follows at once, and marks the use
             self._mark_use()
 
     def retire(self, transfer: DeviceTransfer) -> None:
@@ -180,7 +180,7 @@ class DeviceTransport(Transport[DeviceTransfer]):
             elif not self._is_refilled_in_order(transfer):
                 self.streams.wait_idle()
         elif transfer.at is not None:
-            self._mark_use()  # only now: whoever kept a view may have queued kernels on it since `leave`
+            self._mark_use()  # whoever kept a view may have queued kernels on it since `leave`
         self._give_back_range(transfer)
         self._place_waiting(speculative=True)
 
@@ -190,11 +190,11 @@ class DeviceTransport(Transport[DeviceTransfer]):
         return self._device_copies[load]
 
     def _is_direct(self, load: Load) -> bool:
-        """Whether the load is read from its file straight into its slot."""
+        """Whether the group is read from its file straight into its slot."""
         return False
 
     def _is_refilled_in_order(self, transfer: DeviceTransfer) -> bool:
-        """Whether the next to use the transfer's memory comes after its copies on the stream."""
+        """Whether the copy stream orders the next use of the transfer's memory after this transfer's copies."""
         return transfer.at is not None
 
     def _mark_use(self) -> None:
@@ -202,7 +202,7 @@ class DeviceTransport(Transport[DeviceTransfer]):
         self._last_use[stream] = self.streams.record(stream, for_host=self.engine.reads_to_device)
 
     def _place_waiting(self, speculative: bool = False) -> None:
-        # Called while cleaning up, it allocates nothing, since that could fail.
+        # During cleanup it is `speculative`, and allocates nothing, since that could fail.
         while self._unplaced:
             transfer = self._unplaced[0]
             if speculative and (self.stays(transfer.load) or self._arena is None):
@@ -216,7 +216,7 @@ class DeviceTransport(Transport[DeviceTransfer]):
         length = self.footprint(load.layout).slot if transfer.direct or transfer.decoding else load.layout.device_bytes
         if not self.stays(load):
             if self.ring.collect():
-                self._mark_use()  # whoever held the range has queued kernels on it since
+                self._mark_use()  # whoever held the range may have queued kernels on it
             self._allocate_arena()
             transfer.at = self._take_range(load, length, needed)
             if transfer.at is None and not needed:

@@ -1,7 +1,7 @@
-"""How much of a device's memory can be had, as the driver and torch's caching allocator tell it.
+"""How much of a device's memory is available, according to the driver and torch's caching allocator.
 
 The allocator takes *segments* from the driver and splits them into tensors. It can give a segment back only when all of
-it is free, and does so only when the driver refuses more. On Windows and WSL2 the driver does not refuse: it goes on
+it is free, and does so only when the driver refuses more. On Windows and WSL2 the driver does not refuse: it overflows
 into system RAM, which is many times slower. So the cache has to be emptied by hand.
 """
 
@@ -27,7 +27,7 @@ class DeviceMemory:
         return int(self._module.memory_reserved(self._device))
 
     def peak_allocated(self) -> int:
-        """Since `reset_peak`."""
+        """The most bytes in tensors since `reset_peak`."""
         return int(self._module.max_memory_allocated(self._device))
 
     def peak_reserved(self) -> int:
@@ -39,7 +39,7 @@ class DeviceMemory:
         self._module.reset_peak_memory_stats(self._device)
 
     def empty_cache(self) -> None:
-        """Waits for the device, so it has no place in a steady step."""
+        """This waits for the device, so it must not be called in a steady step."""
         self._module.empty_cache()
 
     def total(self) -> int:
@@ -55,7 +55,7 @@ class DeviceMemory:
         reserved = self.reserved()
         split = self._module.memory_stats(self._device).get("inactive_split_bytes.all.current", 0)
         whole = reserved - self.allocated() - split
-        fraction = getattr(self._module, "get_per_process_memory_fraction", None)  # XPU's came later than CUDA's
+        fraction = getattr(self._module, "get_per_process_memory_fraction", None)  # older XPU versions lack it
         allowed = int(total * fraction(self._device)) if fraction else total
         return max(int(min(free, allowed - reserved) + whole), 0)
 

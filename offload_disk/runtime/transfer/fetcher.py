@@ -26,7 +26,7 @@ from offload_disk.store import Extent, Memory
 
 
 class Fetcher:
-    """Callers hold the session lock. The engine and the threads end when the last weight that refers to this does."""
+    """Callers hold the session lock. The engine and the threads stop when no weight refers to this any more."""
 
     def __init__(self, device: torch.device, engine: Engine, fallbacks: Fallbacks, pin_residents: bool) -> None:
         self.device = device

@@ -47,7 +47,7 @@ class GdsTransport(DeviceTransport):
             self._last_use[self.streams.compute_stream()] = allocated
 
     def _allocate_for_reads(self, nbytes: int) -> torch.Tensor:
-        """cuFile reads straight into memory only at whole blocks, and otherwise through buffers of its own."""
+        """Allocate aligned to whole blocks. At other addresses cuFile reads through buffers of its own."""
         memory = self._allocate(nbytes, BLOCK)
         self.engine.register(memory)
         self._registered.append(memory)

@@ -1,6 +1,6 @@
-"""The transport for the CPU and for devices without streams: the engine reads into a slot.
+"""The transport for the CPU and for devices without streams: the engine reads straight into a slot.
 
-That is all, unless the load is compressed: then a thread decodes it.
+A compressed group is then decoded in its slot, on a thread of its own.
 """
 
 from collections.abc import Collection
@@ -31,8 +31,8 @@ class HostTransport(Transport[HostTransfer]):
     def __init__(self, engine: Engine, counters: Counters, fallbacks: Fallbacks, pin_residents: bool = True) -> None:
         super().__init__(engine, counters, fallbacks, pin_residents)
         self._arena: torch.Tensor | None = None
-        self._batches: dict[Load, list[Batch]] = self._new_cache()  # one for each wave
-        self._images: dict[Load, torch.Tensor] = self._new_cache()  # of the packed loads that have arrived
+        self._batches: dict[Load, list[Batch]] = self._new_cache()  # the prepared reads, one batch for each wave
+        self._images: dict[Load, torch.Tensor] = self._new_cache()  # the bytes of packed groups, once read
         self._decoding_thread: JobThread | None = None
         self._was_cached: dict[Load, bool] = self._new_cache()
         self._last_was_cached = False
@@ -72,7 +72,7 @@ class HostTransport(Transport[HostTransfer]):
         return Footprint(align_up(nbytes), nbytes)
 
     def keep_in_ram(self, extents: Collection[Extent], pin: bool) -> dict[Extent, Extent]:
-        """They are used where they lie, which must be neither on a device nor in a mapped file."""
+        """The extents are used in place, so copy those that are on a device or in a mapped file."""
         return {
             extent: replace(extent, source=Memory(extent.allocate().copy_(data)), offset=0)
             for extent in extents
@@ -93,7 +93,7 @@ class HostTransport(Transport[HostTransfer]):
         return self._was_cached[load]
 
     def _stream(self, load: Load, at: int | None, cached: bool) -> HostTransfer:
-        """Bring a load to its range of the ring. `at` is None if there was no room."""
+        """Bring a group to its range of the ring. `at` is None if the ring had no room."""
         if at is None:
             self._note_overflow(load)
             return self._read(load, self._allocate(_slot_bytes(load.layout), lock=False), None, cached)

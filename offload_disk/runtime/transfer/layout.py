@@ -1,4 +1,4 @@
-"""Where a group's bytes go: extents merge into runs, runs lie side by side in a slot, and copies realign them."""
+"""The byte layout of a group: extents merge into runs, runs lie side by side in a slot, and copies realign them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from offload_disk.store import CPU_ALIGNMENT, Extent, Memory, SourceFile
 from offload_disk.store.runs import Run, merge
 
 DEVICE_ALIGNMENT = 512
-"""What the device allocator gives a plain weight."""
+"""The alignment that the device allocator gives a weight of the plain model."""
 
 _GAP = 2 * BLOCK
 """Reading through a gap this small is cheaper than another request."""
@@ -33,13 +33,13 @@ class Chunk:
 
     length: int
     copies: tuple[Copy, ...]  # from the chunk's start to the device slot
-    segments: tuple[Segment, ...] = ()  # from a file: the reads, and `at` in the host image
-    memory: Memory | None = None  # else: `at` in this
+    segments: tuple[Segment, ...] = ()  # if it comes from a file: the reads; `at` is in the host image
+    memory: Memory | None = None  # otherwise its memory, and `at` is an offset in that
     at: int = 0
 
 
 class GroupLayout:
-    """The *host image* is the file runs side by side, as they are read. The device image has each weight at 512.
+    """The *host image* is the file runs side by side, as they are read. The *device image* aligns each weight to 512.
 
     Both hold the stored bytes, and in both the compressed weights come first.
     """
@@ -73,7 +73,7 @@ class GroupLayout:
 
     @cached_property
     def host_unpacking(self) -> Unpacking:
-        """Each wave is one read."""
+        """How the host image is decoded. Each wave is one read."""
         stops = self._cuts(wave_bytes(self.image_bytes))[1:]
         return Unpacking(self.extents, dict(self.image_offsets()), stops, CPU_ALIGNMENT, phased=True)
 

@@ -1,4 +1,4 @@
-"""What travels, and one trip of it."""
+"""A group's byte ranges, and one copy of them in flight."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -10,15 +10,15 @@ from offload_disk.runtime.transfer.ring import Views
 
 @dataclass(frozen=True, eq=False)
 class Load:
-    """The extents that travel together: a group, or one weight that is read through its stand-in."""
+    """Extents that are transferred together: a planned group's, or one weight that is read outside its `forward`."""
 
     name: str
     layout: GroupLayout
     tier: Tier
     outer_at: int | None = None  # its place in the ring's outer area, if it stays bound while other groups run
-    restart: bool = False  # it always begins a new slot; one load of each component does
-    planned: bool = True  # False for a stand-in's read, which may take memory outside the plan without a warning
-    packed: bool = False  # it rests compressed on the onload device, and is decoded into a slot for each use
+    restart: bool = False  # it always begins a new slot; one group of each component does
+    planned: bool = True  # False for a single weight, which may take memory outside the plan without a warning
+    packed: bool = False  # it stays compressed on the onload device, and is decoded into a slot for each use
 
 
 class Progress(Enum):
@@ -30,18 +30,18 @@ class Progress(Enum):
 
 @dataclass(eq=False)
 class Transfer:
-    """One load on its way into a slot, and there until it is retired."""
+    """One group on its way into a slot, and in that slot until it is retired."""
 
     load: Load
     progress: Progress = Progress.UNDER_WAY
     users: int = 0  # frames that use it now, and predicted uses. The prefetcher counts them.
     at: int | None = None  # its range of the ring
     views: Views | None = None
-    first_read: bool = False  # it brings a load from disk into the RAM where that stays
+    first_read: bool = False  # it brings the group from disk to the memory where that stays
 
     @property
     def layout(self) -> GroupLayout:
         return self.load.layout
 
     def cancel(self) -> None:
-        """Drop what has not started. Safe in any state, and again."""
+        """Drop the work that has not started. Safe in any state, and more than once."""

@@ -19,7 +19,7 @@ from offload_disk.runtime.transfer.ring import Views
 from offload_disk.store import OwnMapping, SourceFile, map_range, mapping_of
 
 MAP_FROM_BYTES = 256 << 20
-"""Below this much streamed, copying out of the page cache costs too little to be worth a mapping."""
+"""For a model that streams less than this, copying from the page cache costs too little to be worth a mapping."""
 
 
 class _Mapped(NamedTuple):
@@ -36,13 +36,13 @@ class MappedTransfer(HostTransfer):
 class MappedTransport(HostTransport):
     def __init__(self, engine: Engine, counters: Counters, fallbacks: Fallbacks, pin_residents: bool = True) -> None:
         super().__init__(engine, counters, fallbacks, pin_residents)
-        self._idle: dict[Load, _Mapped] = self._new_cache()  # with no page mapped, and held by nobody
+        self._idle: dict[Load, _Mapped] = self._new_cache()  # unused mappings, whose pages are dropped
         self._in_arena: set[HostTransfer] = set()
         self._in_use: set[MappedTransfer] = set()  # their guards are armed, and their bytes count as held
         self._keeps_idle = True
         self._streamed_bytes = 0
         self._cached_in_a_row = 0
-        self._decodes = False  # then the arena stays, and mapped pages would come on top of it
+        self._decodes = False  # if so the arena is needed, and mapped pages would add to it
 
     def wait(self, transfer: HostTransfer) -> Views:
         if transfer.views is not None or not isinstance(transfer, MappedTransfer):
@@ -83,7 +83,7 @@ class MappedTransport(HostTransport):
         super().follow(plan, loads)
         self._streamed_bytes = sum(load.layout.image_bytes for load in loads if load.tier is Tier.DISK)
         self._decodes = any(load.layout.compressed for load in loads)
-        self._keeps_idle = address_space_left() is None  # they take no RAM, but count against `ulimit -v`
+        self._keeps_idle = address_space_left() is None  # idle mappings count against `ulimit -v`
 
     def drop_slots(self) -> None:
         for transfer in list(self._in_use):
@@ -109,7 +109,7 @@ class MappedTransport(HostTransport):
                 guard.disarm()
 
     def _arena_can_go(self) -> bool:
-        """Mapped pages would come on top of it. An outer group may stay in it from one call to the next."""
+        """Whether the arena can be freed before mapping. An outer group may stay in it from call to call."""
         if self._arena is None:
             return True
         outer = any(transfer.load.outer_at is not None for transfer in self._in_arena)
@@ -121,7 +121,7 @@ class MappedTransport(HostTransport):
 
 
 def _map(layout: GroupLayout) -> _Mapped | None:
-    """None where the system refuses a mapping, or it cannot be guarded. Reading the bytes tells any other cause."""
+    """Map the group's runs. None if that fails or cannot be guarded; the ordinary read then reports any real error."""
     places, mappings, guards = [], [], []
     for run, segment in zip(layout.file_runs, layout.segments(), strict=True):
         assert isinstance(run.source, SourceFile)

@@ -1,11 +1,11 @@
-"""Predicts which groups run next.
+"""Predicts which groups are used next.
 
-The prediction is "what came after this last time". When it fails, it moves to the earlier moment whose past looks
-most like the present. That one rule learns denoising loops, guidance passes, skipped blocks, experts, backward
-passes and the hand-over between components. For a use that was never seen, a seed says what follows.
+The prediction is what came after the present use last time. When that fails, it continues from the earlier moment whose
+history is most like the present. That one rule learns denoising loops, guidance passes, skipped blocks, experts,
+backward passes and the changes between components. For a use that was never seen, `seed` says what follows.
 
-A wrong guess wastes all that was read ahead. So where guesses keep failing, as among experts that are chosen anew, it
-looks less far, down to not at all. It goes on guessing for itself, and so notices when the order repeats again.
+A wrong guess wastes all that was read ahead. So if guesses keep failing, as with experts that are chosen anew, it looks
+less far ahead, or not at all. It keeps scoring its guesses, and so notices when the order repeats again.
 """
 
 import math
@@ -16,7 +16,7 @@ from itertools import pairwise
 _MEMORY = 1 << 17
 _CANDIDATES = 8
 _LONGEST_MATCH = 1 << 14
-_MISSES = 8  # so many are remembered
+_MISSES = 8  # how many wrong guesses are remembered
 
 
 class Order:
@@ -26,13 +26,13 @@ class Order:
         self._after: dict[Hashable, deque[int]] = {}  # a key or a pair of keys -> the positions that followed it
         self._cursor: int | None = None  # where the history shows what comes next
         self._anchor: Hashable = None  # the last key that the seed knows
-        self._asides: dict[Hashable, int] = {}  # what may become a use -> where in the history it last happened
+        self._asides: dict[Hashable, int] = {}  # where in the history each last happened
         self._uses = 0
         self._misses: deque[int] = deque(maxlen=_MISSES)  # the uses that were guessed wrongly
         self._reach = math.inf  # how many uses ahead a guess is worth a read
 
     def see(self, key: Hashable) -> bool:
-        """Record a use. Returns whether the predictions made before it still stand."""
+        """Record a use. Returns whether the predictions made before it are still valid."""
         if len(self._history) >= _MEMORY:
             self._forget()
         history = self._history
@@ -53,11 +53,11 @@ class Order:
         return expected
 
     def see_aside(self, key: Hashable) -> None:
-        """Record where something happened that is no use yet, but that the next plan may make one."""
+        """Record a call that is not a use yet, so that its place is known if the next plan makes it one."""
         self._asides[key] = len(self._history)
 
     def follow(self, old: Set[Hashable], new: Set[Hashable]) -> None:
-        """The keys of the uses have changed. Rewrite the history as if the asides among the new ones had been uses."""
+        """Adopt a new set of keys. The history is rewritten as if the possible uses among them had been real ones."""
         added: dict[int, list[Hashable]] = {}
         for key, position in self._asides.items():
             if key in new and key not in old:
@@ -81,7 +81,7 @@ class Order:
         return self._guess(distance, previous) if distance < self._reach else None
 
     def _score(self, missed: bool) -> None:
-        """The reach stays below the usual run of right guesses, so that less is wasted than is used."""
+        """Keep the look-ahead below the usual run of right guesses, so that less is wasted than is used."""
         self._uses += 1
         if missed:
             self._misses.append(self._uses)

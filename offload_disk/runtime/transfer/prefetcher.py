@@ -1,7 +1,7 @@
-"""Keeps the predicted next groups on their way, as far ahead as the transport has room.
+"""Keeps the predicted next groups in flight, as far ahead as the transport has room.
 
-An exception can strike between any two steps of this bookkeeping, and nothing here undoes half a change. The turn has
-`reset` called before the next one.
+An exception can strike between any two steps of this bookkeeping, and nothing here undoes half a change. Instead the
+session lock calls `reset` before the next change.
 """
 
 import time
@@ -18,7 +18,7 @@ from offload_disk.runtime.transfer.transport import Transport
 from offload_disk.runtime.turn import Turn
 
 _WINDOW = 128
-"""How many uses to look ahead at most. Slots end the window sooner unless the groups are small or resident."""
+"""The most uses to look ahead. The slots run out sooner, unless the groups are small or resident."""
 
 
 class Backward(NamedTuple):
@@ -81,13 +81,13 @@ class Prefetcher:
 
     def release(self, transfer: Transfer) -> None:
         self.transport.leave(transfer)
-        if self._transfers.get(transfer.load) is transfer:  # else it was in use through a reset
+        if self._transfers.get(transfer.load) is transfer:  # otherwise a reset has already dropped it
             self._uses -= 1
             self._let_go(transfer)
             phase("prefetch", self._top_up)
 
     def skip(self, key: Hashable) -> None:
-        """Record a use that did not need its load."""
+        """Record a use that did not need its group."""
         as_predicted = self._order.see(key)
         if self._window and self._window[0].key == key:
             self._let_go(self._window.popleft().transfer)
@@ -121,7 +121,7 @@ class Prefetcher:
             self.release(transfer)
 
     def recover(self) -> None:
-        """Call it when nothing is bound. Ends the uses that an exception kept from being released."""
+        """End the uses that an exception kept from being released. Call it when nothing is bound."""
         if self._uses:
             self.reset()
 
@@ -132,7 +132,7 @@ class Prefetcher:
         self._unneeded = set()
 
     def reset(self) -> None:
-        """Start again from new slots. Weights that are bound stay valid, since they keep the old ones alive."""
+        """Start again with new slots. Bound weights stay valid, since they keep the old slots alive."""
         for transfer in self._transfers.values():
             transfer.cancel()
         self.transport.drop_slots()

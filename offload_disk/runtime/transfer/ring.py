@@ -11,21 +11,21 @@ from offload_disk.runtime.torch_private import storage_use_count
 
 
 class Discount:
-    """While this lives, one more tensor on each of these views is the runtime's own, and does not count as a holder."""
+    """While this lives, one tensor on each of these views is the runtime's own, and does not count as a holder."""
 
     def __init__(self, indices: Sequence[int]) -> None:
         self.indices = indices
 
 
 class Views:
-    """A group's weights as tensors on storage objects of their own, so that whoever still holds one can be seen."""
+    """A group's weights as tensors, each on a storage object of its own, whose use count shows who still holds it."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self.tensors = tensors
         self._storages = [tensor.untyped_storage() for tensor in tensors]
         self._handles = [storage._cdata for storage in self._storages]
         self._unheld = list(map(storage_use_count, self._handles))
-        self._idle: tuple[list[weakref.ref[Discount]], list[int]] = [], self._unheld  # the counts with these discounts
+        self._idle: tuple[list[weakref.ref[Discount]], list[int]] = [], self._unheld  # the counts including those
 
     def held(self) -> bool:
         return list(map(storage_use_count, self._handles)) != self._idle_counts()
@@ -52,10 +52,10 @@ class Views:
 
 
 class Ring:
-    """Hands out ranges of an arena of equal slots, in turn.
+    """Hands out ranges of an arena of equal slots, in circular order.
 
-    Small groups share a slot and none straddles two, so the next group always fits once all before the current one
-    are given back. Groups that stay bound while others run have an area of their own after the slots.
+    Small groups share a slot and none straddles two, so the next group always fits once all before the current one are
+    given back. *Outer* groups, which stay bound while others run, have an area of their own after the slots.
     """
 
     def __init__(self, slots: int, slot_bytes: int, outer_bytes: int) -> None:
@@ -71,11 +71,11 @@ class Ring:
     def take(
         self, length: int, *, outer_at: int | None = None, restart: bool = False, anywhere: bool = False
     ) -> int | None:
-        """The offset of a free range, or None.
+        """Take a free range and return its offset, or None.
 
-        An outer group belongs at `outer_at` of their area. `restart` begins a new slot. Doing so once in each pass
-        gives every group the same few offsets, so its views can be reused. `anywhere` takes any gap rather than wait
-        for the ring's turn.
+        An outer group belongs at `outer_at` of the outer area. `restart` begins a new slot. Doing so once in each pass
+        gives every group the same few offsets, so its views can be reused. `anywhere` takes any gap, not only the next
+        range in circular order.
         """
         start, end = self._outer
         if outer_at is not None and start + outer_at + length <= end:
@@ -109,11 +109,11 @@ class Ring:
         del self._taken[bisect_left(self._taken, (at, 0))]
 
     def park(self, at: int, views: Views) -> None:
-        """Step around a range until nobody holds its views."""
+        """Keep a range out of use until nobody holds its views."""
         self._parked[at] = views
 
     def collect(self) -> bool:
-        """Give back the parked ranges that were let go. Returns whether there were any."""
+        """Give back the parked ranges that nobody holds any more. Returns whether there were any."""
         if not self._parked:
             return False
         freed = [at for at, views in self._parked.items() if not views.held()]

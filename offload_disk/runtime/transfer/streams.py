@@ -40,9 +40,9 @@ class StreamDevice:
         return self.module.current_stream(self.device)
 
     def record(self, stream: Any, for_host: bool = False) -> Any:
-        """A new event each time: a wait on a reused one could see the wrong record.
+        """Record a new event. With a reused one, a wait could see the wrong record.
 
-        Say so if a thread will wait for it, or CUDA keeps that thread spinning on a core instead of asleep.
+        Pass `for_host` if a thread will wait for it. Otherwise CUDA keeps that thread spinning instead of asleep.
         """
         event = self.module.Event(blocking=True) if for_host and self.device.type != "xpu" else self.module.Event()
         event.record(stream)
@@ -85,5 +85,5 @@ class StreamDevice:
 
     def is_capturing(self) -> bool:
         """Whether the current stream records a graph instead of running its work."""
-        capturing = getattr(self.module, "is_current_stream_capturing", None)  # XPU's came later than CUDA's
+        capturing = getattr(self.module, "is_current_stream_capturing", None)  # older XPU versions lack it
         return bool(capturing and capturing())

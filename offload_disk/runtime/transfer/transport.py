@@ -1,4 +1,4 @@
-"""What every way of moving bytes into a slot can do, and the bookkeeping that they share."""
+"""The interface of all ways to move bytes into a slot, and the bookkeeping that they share."""
 
 import time
 from abc import ABC, abstractmethod
@@ -20,15 +20,15 @@ from offload_disk.runtime.transfer.unpacking import Unpacking
 from offload_disk.store import Extent
 
 _VIEW_CACHE = 4
-"""The number of ring offsets for which a load keeps its views."""
+"""The number of ring offsets for which a group's views are cached."""
 
 _Transfer = TypeVar("_Transfer", bound=Transfer)
 
 
 class Transport(ABC, Generic[_Transfer]):
-    """Used only under the turn. Transfers are served in the order in which they were started."""
+    """Used only under the session lock. Transfers are served in the order in which they were started."""
 
-    resident_tier: ClassVar[Tier]  # whose loads rest where the slots are
+    resident_tier: ClassVar[Tier]  # the tier in the same memory as the slots
     streams: StreamDevice | None = None  # None where the slots are in RAM
 
     def __init__(self, engine: Engine, counters: Counters, fallbacks: Fallbacks, pin_residents: bool = True) -> None:
@@ -44,18 +44,18 @@ class Transport(ABC, Generic[_Transfer]):
         self._decodings: dict[Load, Decoding] = self._new_cache()
 
     def stays(self, load: Load) -> bool:
-        """Whether the load is used where it rests, and takes no slot."""
+        """Whether the group is used in place, where it is resident, and takes no slot."""
         return load.tier is self.resident_tier and not load.packed
 
     # One transfer
 
     @abstractmethod
     def start(self, load: Load, needed: bool) -> _Transfer | None:
-        """Returns None if there is no room yet, unless the load is `needed` now."""
+        """Start a transfer. Returns None if there is no room yet, unless the group is `needed` now."""
 
     @abstractmethod
     def wait(self, transfer: _Transfer) -> Views:
-        """Return once the calling thread may compute with the load."""
+        """Return once the calling thread may compute with the group."""
 
     def leave(self, transfer: _Transfer) -> None:
         """One use has ended. Raises if that use may have seen wrong bytes."""
@@ -65,7 +65,7 @@ class Transport(ABC, Generic[_Transfer]):
         """Nobody needs the transfer any more, whether or not it has arrived."""
 
     def now(self) -> Moment:
-        """The moment at which the onload device gets here."""
+        """The moment at which the onload device has done all the work that was queued so far."""
         return time.monotonic()
 
     @property
@@ -95,16 +95,16 @@ class Transport(ABC, Generic[_Transfer]):
             self.ring = Ring(plan.slots, plan.slot_bytes, plan.outer_bytes)
 
     def allocate_planned(self) -> None:
-        """Take the plan's memory now, if that is better than taking it in the middle of a call."""
+        """Allocate the plan's memory now, if that is better than doing it in the middle of a call."""
 
     def forget(self, loads: set[Load]) -> None:
-        """Free all that is kept for these loads."""
+        """Free all that is kept for these groups."""
         for load in loads:
             for cache in self._caches:
                 cache.pop(load, None)
 
     def drop_slots(self) -> None:
-        """Free the arena, in whatever state. A range that someone holds keeps it alive until they let go."""
+        """Free the arena, in whatever state. A range that someone still holds keeps it alive for that long."""
         self.ring = Ring(*self.ring.shape)
         self._views.clear()
 
@@ -146,7 +146,7 @@ class Transport(ABC, Generic[_Transfer]):
     def _make_views(self, transfer: _Transfer) -> Views: ...
 
     def _arrive(self, transfer: _Transfer) -> Views:
-        """Mark a transfer as ready. A load that lands where it did before has the same views."""
+        """Mark a transfer as ready. A group that lands where it did before gets the same views."""
         load, at = transfer.load, transfer.at
         if at is None:
             views = self._make_views(transfer)

@@ -1,8 +1,8 @@
-"""Where a load's compressed weights are decoded to.
+"""Where a group's compressed weights are decoded to.
 
 The stored image lands at the end of the slot, and is decoded in waves towards the slot's start. Each wave writes only
-below the first byte that it reads, so a slot is larger than the plain weights by no more than about one wave. The plain
-weights of such a load come last in the image, where no wave reaches.
+below the first byte that it reads, so a slot exceeds the decoded weights by no more than about one wave. The group's
+uncompressed weights come last in the image, where no wave reaches.
 """
 
 from bisect import bisect_left
@@ -22,15 +22,15 @@ def wave_bytes(image_bytes: int) -> int:
 
 
 def typical_slot_bytes(plain_bytes: int, image_bytes: int) -> int:
-    """For weights that have not been compressed yet. A wave can begin with most of a segment from the one before."""
+    """Estimate a slot for weights not yet compressed. A wave can begin with most of a segment of the one before."""
     return align_up(plain_bytes + min(image_bytes, wave_bytes(image_bytes) + typical_nbytes(SEGMENT_VALUES)))
 
 
 class Unpacking:
-    """For one image of a load, which has the extent of each index in `sources` at that offset.
+    """How one image of a group is decoded. `sources` gives the offset in the image for each extent's index.
 
     `stops` are where the waves end in the image; the last is its length. A decoded weight starts at a multiple of
-    `alignment`, plus its phase if `phased`.
+    `alignment`, plus its alignment offset if that is `exact`.
     """
 
     def __init__(

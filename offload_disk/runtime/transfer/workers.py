@@ -1,7 +1,7 @@
-"""The two threads that carry transfers to a device: one issues reads, the other issues copies as the reads finish.
+"""The two threads that move transfers to a device: one issues reads, the other issues copies as the reads finish.
 
-Both take transfers strictly in order. The reader runs ahead as far as the staging ring lets it, also when a transfer
-has no device slot yet; the copier waits for the slot. It also decodes a compressed load, on the copy stream.
+Both take transfers strictly in order. The reader runs ahead as far as the staging ring lets it, even if a transfer has
+no device slot yet. The copier waits for the slot, and also decodes a compressed group on the copy stream.
 """
 
 import threading
@@ -31,12 +31,12 @@ class HostCopy:
     lock: bool
     buffer: HostBuffer | None = None
     filled: bool = False
-    copied: Any = None  # the event after its last copy; a dropped first transfer leaves copies behind
+    copied: Any = None  # the event after its last copy, which may outlast a cancelled transfer
 
 
 @dataclass(eq=False)
 class DeviceCopy:
-    """Where a packed load keeps its device image. Filled on its first transfer."""
+    """Where a packed group keeps its device image. Filled on its first transfer."""
 
     data: torch.Tensor
     filled: bool = False
@@ -54,7 +54,7 @@ class DeviceTransfer(Transfer):
     ready: Any = None  # the event after which `target` may be read
     error: BaseException | None = None
     tickets: list[Ticket] = field(default_factory=list)
-    lock: Any = field(default_factory=threading.RLock)  # no read or copy starts once it is cancelled under this
+    lock: Any = field(default_factory=threading.RLock)  # held to cancel it, and to start a read or a copy
     placed: Latch = field(default_factory=Latch)  # `target` and `free` are set
     issued: Latch = field(default_factory=Latch)  # `ready` is recorded, or never will be
 
@@ -67,7 +67,7 @@ class DeviceTransfer(Transfer):
             ticket.cancel()
 
     def fail(self, error: BaseException) -> None:
-        """A cancelled read raises too. Its traceback would hold this transfer, and so the slots, in a cycle."""
+        """Record the error, unless it was cancelled. That error's traceback would hold the slots in a cycle."""
         with self.lock:
             if not self.abandoned:
                 self.progress, self.error = Progress.FAILED, error
@@ -87,7 +87,7 @@ class DeviceTransfer(Transfer):
 
 @dataclass(eq=False)
 class _ChunkTransfer:
-    """One chunk on its way: `ticket` brings it to `source`, and it goes through `stage` if that is not pinned."""
+    """One chunk in flight. `ticket` reads it to `source`. If that is not pinned, it is copied through `stage`."""
 
     transfer: DeviceTransfer
     chunk: Chunk
@@ -233,7 +233,7 @@ class Workers:
                 counters.bus.add(start, end := device.timestamp(), chunk.length)
                 counters.add_span(Track.COPY, transfer.load.name, start, end)
         if item.lease is None and chunk.memory is None and transfer.host_copy is None:
-            device.wait_host_free(copied)  # the chunk's own buffer goes with the item
+            device.wait_host_free(copied)  # the chunk's own buffer is freed with the item
 
     def _finish(self, transfer: DeviceTransfer) -> None:
         """The last step, on the copy stream, after every chunk was copied."""

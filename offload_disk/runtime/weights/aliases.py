@@ -1,4 +1,4 @@
-"""The one record of memory, outside the store, through which a weight can be read or written."""
+"""Records the memory outside the store through which a weight can be read or written."""
 
 from collections import deque
 from collections.abc import Hashable, Mapping
@@ -14,12 +14,12 @@ from offload_disk.runtime.weights.memory import plain_mode
 from offload_disk.store import mapping_of
 
 _RECENT = 64
-"""A view that outlives its `forward` mostly dies within the next few. So many are looked at between two groups."""
+"""A view that outlives its `forward` usually dies within the next few. This many are checked between two groups."""
 
 _Weight = TypeVar("_Weight", bound=Hashable)
 
 
-# A view may outlive its alias and its model.
+# The storages of kept views in RAM. A view may outlive its alias and its model.
 _kept: WeakKeyDictionary[torch.UntypedStorage, tuple[ref[Views], int]] = WeakKeyDictionary()
 
 
@@ -37,7 +37,7 @@ def kept_storages() -> list[torch.UntypedStorage]:
 class State(Enum):
     STORED = auto()  # it has no alias
     BOUND = auto()  # a running `forward` has it. A write raises the tensor's version.
-    KEPT = auto()  # likewise, for a view that outlived its `forward`. Nothing can redirect such a plain tensor.
+    KEPT = auto()  # likewise, but through a view that outlived its `forward` and cannot be redirected
     EXPOSED = auto()  # someone took its address. A write shows only in the bytes.
 
 
@@ -45,8 +45,8 @@ class State(Enum):
 class Alias:
     state: State
     tensor: torch.Tensor
-    version: int  # at which the tensor equals the weight's value
-    views: Views | None = None  # of a kept weight: `tensor` is a holder of the view at `index`, and so of its slot
+    version: int  # the version at which the tensor equalled the weight's value
+    views: Views | None = None  # if it is kept: `tensor` holds the view at `index`, and so its slot
     index: int = 0
 
     @property
@@ -55,7 +55,7 @@ class Alias:
 
     @property
     def faulted(self) -> bool:
-        """Whether it is mapped and has zeros in place of a page. Whoever read that page got an error."""
+        """Whether it is mapped and a page failed to read, so that it has zeros there. That reader got an error."""
         mapping = mapping_of(self.tensor)
         return mapping is not None and mapping.faulted
 
@@ -102,7 +102,7 @@ class Aliases(dict[_Weight, Alias]):
         self._addresses.clear()
 
     def share(self, weight: _Weight, other: object, mutual: _Weight | None = None) -> None:
-        """`other` relies on the bytes of the weight's value for as long as it lives, and so does `mutual`."""
+        """Record that `other` relies on the bytes of the weight's value while it lives, and so does `mutual`."""
         sharers = self._sharers.setdefault(weight, WeakSet([weight]))
         sharers.add(other)
         if mutual is not None:

@@ -1,4 +1,4 @@
-"""Notices writes to tensors that would share a weight's memory in the plain model, and that nothing can redirect."""
+"""Detects writes to stale aliases: tensors that share a weight's memory in the plain model, but not once offloaded."""
 
 import weakref
 from collections.abc import Callable, Iterable
@@ -18,7 +18,7 @@ from offload_disk.runtime.torch_private import (
 class _Record(NamedTuple):
     successor: weakref.ref[Any]
     memory: weakref.ref[torch.UntypedStorage]
-    counter: torch.Tensor  # has no memory, and the version of the tensor and its views
+    counter: torch.Tensor  # has no memory, but shares its version with the tensor and its views
     version: int
 
     @property
@@ -31,7 +31,7 @@ class LeftBehind:
         self._records: dict[str, list[_Record]] = {}  # by weight name
 
     def add(self, name: str, tensor: torch.Tensor, successor: object) -> None:
-        """Writes to `tensor` are meant for `successor`, for as long as that lives."""
+        """Watch `tensor` for as long as `successor` lives, which its writes would have reached in the plain model."""
         with DisableTorchFunctionSubclass():
             if tensor.is_inference():
                 return
@@ -43,12 +43,12 @@ class LeftBehind:
         self._records.setdefault(name, []).append(_Record(weakref.ref(successor), memory, counter, counter._version))
 
     def supersede(self, names: Iterable[str]) -> None:
-        """These weights were overwritten whole, so the writes so far would not show in the plain model either."""
+        """Ignore the writes so far. These weights were overwritten whole, so the plain model has lost them too."""
         for name in filter(self._records.__contains__, names):
             self._records[name] = [record._replace(version=record.counter._version) for record in self._records[name]]
 
     def check(self, is_replaced: Callable[[object], bool]) -> None:
-        """Raises once for each tensor that was written, unless the model no longer has its successor."""
+        """Raise once for each tensor that was written, unless the model no longer has its successor."""
         written = []
         for name, records in list(self._records.items()):
             live = [(record, successor) for record in records if (successor := record.successor()) is not None]

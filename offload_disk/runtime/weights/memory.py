@@ -1,4 +1,4 @@
-"""Allocates, copies and moves plain tensors so that their strides and their alignment stay as they are."""
+"""Allocates, copies and moves tensors so that their strides and their alignment offset stay as they are."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -13,13 +13,13 @@ CPU = torch.device("cpu")
 
 @contextmanager
 def plain_mode() -> Iterator[None]:
-    """Make ordinary tensors whatever the caller's mode: an inference tensor has no version to reveal a write."""
+    """Make normal tensors whatever the caller's mode, because an inference tensor has no version to reveal a write."""
     with torch.inference_mode(False), torch.no_grad():
         yield
 
 
 def reading_of(tensor: torch.Tensor) -> AbstractContextManager[None]:
-    """Read a tensor inside this if it may lie in a mapping of the store."""
+    """A context that checks the reads of a tensor that may lie in a mapping of the store."""
     mapping = mapping_of(tensor)
     return nullcontext() if mapping is None else checked([mapping])
 
@@ -47,7 +47,7 @@ def move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 def allocate(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, phase: int, device: torch.device
 ) -> torch.Tensor:
-    """An unset tensor that covers its whole storage and, on the CPU, starts at `phase`."""
+    """An uninitialized tensor that covers its whole storage and, on the CPU, starts at `alignment_offset`."""
     if device.type != "cpu" or phase == 0:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
     end = phase + span(shape, strides, dtype)

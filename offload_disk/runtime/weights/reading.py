@@ -1,4 +1,4 @@
-"""Gives a weight's value to any thread at any time, without ever waiting for the turn."""
+"""Gives a weight's value to any thread at any time, without ever waiting for the session lock."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -27,13 +27,13 @@ def copy(weight: Weight, device: torch.device | None = None) -> torch.Tensor:
 
 @contextmanager
 def lend(weight: Weight) -> Iterator[torch.Tensor]:
-    """The value on the onload device, to be read within the block only."""
+    """Yields the value on the onload device. It may be read only within the block."""
     table, fetcher = weight.table, weight.table.fetcher
     with _current(weight) as (has_turn, value, loaded), ExitStack() as loan:
         if loaded is not None:
             yield loaded
             return
-        # A cast shares its resident with the weight that it was made of, whose alias may have been written.
+        # A cast shares its resident with the original weight, which may have been written through an alias.
         may_peek = has_turn and not (table.aliases and table.aliases.is_shared(weight))
         stored = fetcher.peek(value.extent) if may_peek else None
         if stored is None and has_turn and fetcher.is_worth_learning(small=value.nbytes <= SMALL):
@@ -48,12 +48,12 @@ def lend(weight: Weight) -> Iterator[torch.Tensor]:
 
 
 def read_key(weight: Weight) -> Hashable:
-    """The name, in the order of uses, of a read of the weight outside its `forward`."""
+    """The key, in the order of uses, of a read of the weight outside its `forward`."""
     return weight.table.number, weight.name, "read"
 
 
 def reloader(key: Hashable, weight: Weight) -> Callable[[], torch.Tensor]:
-    """A function that brings the weight's present value back during backward, as the use named `key`."""
+    """A function that loads the weight's present value again during backward, as the use named `key`."""
     return partial(_reload, weight.table, key, weight.name, weight.value)
 
 
@@ -87,7 +87,7 @@ def duplicate(table: WeightTable, tensor: torch.Tensor) -> torch.Tensor:
 
 @contextmanager
 def _current(weight: Weight) -> Iterator[tuple[bool, Value, torch.Tensor | None]]:
-    """Yields whether this thread has the turn, the weight's value, and the tensor to read instead if there is one."""
+    """Yields whether this thread holds the lock, the weight's value, and any tensor to read instead of that."""
     table = weight.table
     with table.lock.if_free() as has_turn:
         if has_turn and weight.state in (State.KEPT, State.EXPOSED):
@@ -95,7 +95,7 @@ def _current(weight: Weight) -> Iterator[tuple[bool, Value, torch.Tensor | None]
         loaded = weight.loaded if has_turn else _unstored_write(weight)
         value = weight.value
         if weight.plain is None:
-            table.require_open(weight.name)  # only now, since closing empties the value
+            table.require_open(weight.name)  # checked after taking the value, which closing empties
         else:
             loaded = weight.plain
         if loaded is not None:
@@ -106,19 +106,19 @@ def _current(weight: Weight) -> Iterator[tuple[bool, Value, torch.Tensor | None]
 
 
 def _unstored_write(weight: Weight) -> torch.Tensor | None:
-    """A copy of an alias that may be ahead of the value. The alias's slot can be refilled at any moment."""
+    """A copy of the alias, if that may be newer than the value. Its slot can be refilled at any moment."""
     aliases = weight.table.aliases
     alias = aliases.get(weight)
     if alias is None or not (alias.written or alias.state is State.EXPOSED):
         return None
     with plain_mode():
         copied = copy_of(alias.tensor)
-    # An alias ends only after its write is stored.
+    # If the alias has ended meanwhile, its write is stored by now.
     return copied if aliases.get(weight) is alias else None
 
 
 def _check_file(value: Value) -> None:
-    """A loaded weight may be a mapping, which shows its file as that is now."""
+    """Raise if the value's file has changed. A loaded weight may be a mapping, which would show the new bytes."""
     if isinstance(source := value.extent.source, SourceFile):
         source.check()
 

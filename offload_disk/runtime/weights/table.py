@@ -32,7 +32,7 @@ class Weight:
         self.table = table
         self.name = name
         self.value = value
-        self.plain: torch.Tensor | None = None  # once it no longer streams, the memory that holds it from then on
+        self.plain: torch.Tensor | None = None  # its memory, once it no longer streams
         self.generation = 0  # rises with each write; `value` also changes when the same bytes move
 
     @property

@@ -1,4 +1,4 @@
-"""An immutable tensor at rest."""
+"""The stored, immutable value of a weight."""
 
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -13,12 +13,12 @@ from offload_disk.store import Extent, Memory, Original, phase_of
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Value:
-    """The tensor in `extent`, taken through `casts`, at an address of `phase`."""
+    """The tensor in `extent` after `casts`. On the CPU its address modulo 64 is `alignment_offset`."""
 
     extent: Extent
     phase: int
     casts: tuple[torch.dtype, ...] = ()
-    content: object = field(default_factory=object)  # stands for the stored numbers, and stays when they move
+    content: object = field(default_factory=object)  # identifies the stored numbers, also after they move
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Value":
@@ -90,7 +90,7 @@ class Value:
         return tensor
 
     def blank(self, device: torch.device) -> torch.Tensor:
-        """Unset memory with this value's layout."""
+        """Uninitialized memory with this value's layout."""
         return allocate(self.extent.shape, self.extent.strides, self.dtype, self.phase, device)
 
 

@@ -1,4 +1,4 @@
-"""The ways in which code outside a `forward` writes a weight. Each waits for the turn."""
+"""The ways in which code outside a `forward` writes a weight. Each waits for the session lock."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +16,7 @@ from offload_disk.store import is_borrowed
 
 @contextmanager
 def edit(weight: Weight, blank: bool) -> Iterator[torch.Tensor]:
-    """A tensor whose content after the block is the weight's new value. If that fails, the old value stands."""
+    """Yields a tensor whose content after the block becomes the weight's value. On failure the old value stays."""
     table = weight.table
     with table.locked():
         if weight.plain is not None:
@@ -39,7 +39,7 @@ def edit(weight: Weight, blank: bool) -> Iterator[torch.Tensor]:
 
 
 def assign(old: Weight, tensor: torch.Tensor) -> Weight:
-    """The weight that a stand-in has after `.data = tensor`."""
+    """The weight that an offloaded tensor has after `.data = tensor`."""
     table = old.table
     with table.locked(), DisableTorchFunctionSubclass():
         if old.plain is None:
@@ -52,7 +52,7 @@ def assign(old: Weight, tensor: torch.Tensor) -> Weight:
         if (loaded := old.loaded) is not None and is_same(tensor, loaded):
             return old
         tensor = tensor.detach().resolve_conj().resolve_neg()
-        with plain_mode():  # a view of a slot or of a mapped file would not last
+        with plain_mode():  # a view of a slot or of a mapped file would not stay valid
             value = Value.of(copy_of(tensor) if is_borrowed(tensor) else tensor)
         weight = table.add(old.name, value)
         if old.plain is not None and tensor.device == table.device:
@@ -65,7 +65,7 @@ def assign(old: Weight, tensor: torch.Tensor) -> Weight:
 
 
 def expose(weight: Weight) -> torch.Tensor:
-    """The value for code that takes its address. It stays there until the model's next call."""
+    """The value for code that takes its address. The address stays valid until the model's next call."""
     table = weight.table
     with table.locked():
         if weight.plain is not None:
@@ -77,7 +77,7 @@ def expose(weight: Weight) -> torch.Tensor:
 
 
 def _copy_on_device(weight: Weight) -> torch.Tensor:
-    """Code that takes the address of every weight puts the whole model on the device."""
+    """Copy the weight to the device, and warn if such copies add up, as when code takes the address of every weight."""
     table, copy = weight.table, reading.copy(weight)
     if table.fetcher.count_outside_plan(copy):
         table.fallbacks.note(
