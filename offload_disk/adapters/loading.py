@@ -23,7 +23,7 @@ from offload_disk.adapters.places import Places
 from offload_disk.adapters.scales import check_scale, models_of
 from offload_disk.errors import ArgumentError, OffloadError, OffloadWarning
 from offload_disk.integrations.adapters import adapter_layers
-from offload_disk.runtime.tensors.stand_in import StandIn
+from offload_disk.runtime.tensors.offloaded_tensor import OffloadedTensor
 
 _NAMES_SHOWN = 3
 _MAIN = (DENOISER, UNNAMED)
@@ -208,7 +208,7 @@ def _widened_for_control(target: Any, file: AdapterFile) -> Iterator[None]:
 def _move(model: nn.Module, found: Match) -> None:
     """An offloaded model places new weights itself, and needs them to be views of their file still."""
     tensors = (part for weight in model.parameters() for part in (weight, *vars(weight).values()))
-    if not any(isinstance(tensor, StandIn) for tensor in tensors):
+    if not any(isinstance(tensor, OffloadedTensor) for tensor in tensors):
         for place, update in found.updates.items():
             update.to(place.parameter.device)
 

@@ -117,7 +117,7 @@ def enable(target: Any, options: Options, shared: Session | None = None) -> Offl
         finally:
             session.close_if_empty()
         for offloaded in joining:
-            with session.turn.take():
+            with session.lock.take():
                 Router(offloaded, options.savings(partial(_schedules, offloaded.pipelines)), purity)
         for model in excluded.values():
             if model in known:

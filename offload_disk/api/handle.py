@@ -12,7 +12,7 @@ from offload_disk.api.submitting import OnStep, Submissions, Submitted
 from offload_disk.errors import ArgumentError, OffloadError
 from offload_disk.integrations.pipelines import is_pipeline, models_of
 from offload_disk.plan import Plan, modules_by_path
-from offload_disk.runtime import OffloadedModel, Session, take_all
+from offload_disk.runtime import OffloadedModel, Session, lock_all
 from offload_disk.runtime.model import access
 
 _ATTRIBUTE = "_offload_disk_handle"
@@ -99,7 +99,7 @@ class Offload:
         if not isinstance(mapping, Mapping):
             raise ArgumentError(f"update() takes a mapping of names to tensors, not {type(mapping).__name__}.")
         self._require_open()
-        with take_all(session.turn for session in self._sessions()):
+        with lock_all(session.lock for session in self._sessions()):
             changes = [(self._find(name), tensor) for name, tensor in mapping.items()]
             for name, (weight, tensor) in zip(mapping, changes, strict=True):
                 _check_replacement(name, weight, tensor)

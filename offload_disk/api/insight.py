@@ -12,13 +12,13 @@ from offload_disk.api.handle import Offload
 from offload_disk.api.options import parse_options, resolve_device
 from offload_disk.codec import has_fast_decoder, typical_nbytes
 from offload_disk.integrations.timestep_layers import likely_reused
+from offload_disk.io.device_memory import DeviceMemory
 from offload_disk.plan import Footprint, Group, Model, Plan, Reused, format_size, padded
 from offload_disk.runtime.budgets import Budgets, Demand, host_budget, plan_within
 from offload_disk.runtime.errors import DeviceMemoryError
 from offload_disk.runtime.model.inventory import is_fixed_buffer
-from offload_disk.runtime.transfer.device_memory import DeviceMemory
 from offload_disk.runtime.transfer.streams import stream_module
-from offload_disk.runtime.transfer.unpacking import typical_slot_bytes
+from offload_disk.store.unpacking import typical_slot_bytes
 
 _STALL_THAT_MATTERS = 0.15  # of the run's time
 _FIRST_LOAD_THAT_MATTERS = 0.5  # below this, what limits each step is the more useful answer

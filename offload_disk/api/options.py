@@ -12,10 +12,10 @@ from torch import nn
 from offload_disk.errors import ArgumentError
 from offload_disk.integrations.pipelines import default_block_modules, default_excluded_inputs, role_of
 from offload_disk.io import total_memory
+from offload_disk.io.device_memory import DeviceMemory
 from offload_disk.plan import Grouping, parse_size
 from offload_disk.runtime import Budget, ComponentSettings, SessionSettings
 from offload_disk.runtime.transfer import streams
-from offload_disk.runtime.transfer.device_memory import DeviceMemory
 from offload_disk.scheduling import Savings
 from offload_disk.store import check_folder
 

@@ -12,7 +12,7 @@ from offload_disk.integrations.pipelines import copy_for_a_call, driven_by, mode
 from offload_disk.integrations.progress import one_bar
 from offload_disk.integrations.purity import is_call_cache
 from offload_disk.runtime import OffloadedModel
-from offload_disk.runtime.turn import take_all
+from offload_disk.runtime.lock import lock_all
 from offload_disk.scheduling import Request, RequestQueue, Together, serve_next
 from offload_disk.scheduling.modes import Modes
 from offload_disk.scheduling.values import copied, flatten
@@ -76,7 +76,7 @@ def _serve(
     modes = Modes.now(models[0].device, models[0].streams) if models else Modes.now(torch.device("cpu"), None)
     for index, (task, reason) in enumerate(tasks):
         queue.put(Request(partial(start, target, task), partial(on_done, index), modes, reason, seeded))
-    with take_all(model.session.turn for model in models):
+    with lock_all(model.session.lock for model in models):
         while queue:
             serve_next(queue, models, together)
 

@@ -5,7 +5,7 @@ import re
 
 from offload_disk.errors import OffloadError
 from offload_disk.recipes.sources import File, read_json
-from offload_disk.runtime.torch_private import tree_leaves
+from offload_disk.torch_private import tree_leaves
 
 MAX_VOCABULARY_BYTES = 200_000_000
 _MAX_COUNTS = {r"(layers|blocks|depths?|layers_per_block)$": 1_000, r"num_train_timesteps$": 1_000_000}

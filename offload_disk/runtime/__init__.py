@@ -5,16 +5,16 @@ The layers above use `Session`, `OffloadedModel` and the interceptors that it ta
 
 from offload_disk.runtime.execution.hooks import Wrapper
 from offload_disk.runtime.execution.interception import Call, Proceed, Stage
+from offload_disk.runtime.lock import Delegation, lock_all
 from offload_disk.runtime.offloaded import OffloadedModel
 from offload_disk.runtime.session import Session
 from offload_disk.runtime.settings import Budget, ComponentSettings, Role, SessionSettings
-from offload_disk.runtime.turn import Baton, take_all
 
 __all__ = [
-    "Baton",
     "Budget",
     "Call",
     "ComponentSettings",
+    "Delegation",
     "OffloadedModel",
     "Proceed",
     "Role",
@@ -22,5 +22,5 @@ __all__ = [
     "SessionSettings",
     "Stage",
     "Wrapper",
-    "take_all",
+    "lock_all",
 ]

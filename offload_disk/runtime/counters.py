@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from offload_disk.locks import fork_safe_lock
-from offload_disk.runtime.torch_private import is_profiling, profiler_label
+from offload_disk.torch_private import is_profiling, profiler_label
 
 Moment = Any
 """A `time.monotonic()`, or a timing event on a stream. The host runs ahead of a device, so events are read later."""
@@ -142,7 +142,7 @@ class Counters:
         return self.timeline is not None or self._copies % _BUS_SAMPLE == 1
 
 
-def phase(name: str, function: Callable[..., _Result], *args: Any) -> _Result:
+def profiled(name: str, function: Callable[..., _Result], *args: Any) -> _Result:
     """Call `function`. If `torch.profiler` is running, label the call "offload_disk::<name>"."""
     if not is_profiling():
         return function(*args)

@@ -3,8 +3,8 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from offload_disk.io.device_memory import DeviceMemory
 from offload_disk.runtime.counters import Gauge
-from offload_disk.runtime.transfer.device_memory import DeviceMemory
 
 _DEVICE_MARGIN = 0.05  # of the total, for fragmentation and workspaces outside torch's allocator
 _ACTIVATION_MARGIN = 1.25

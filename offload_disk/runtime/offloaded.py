@@ -12,12 +12,12 @@ from offload_disk.plan import PlacedGroup, Plan, Reused
 from offload_disk.runtime.counters import Counters
 from offload_disk.runtime.execution.hooks import Hooks
 from offload_disk.runtime.execution.interception import Interception, Interceptor, Stage
+from offload_disk.runtime.lock import SessionLock
 from offload_disk.runtime.model import versions
 from offload_disk.runtime.model.component import Component
 from offload_disk.runtime.model.inventory import Part
 from offload_disk.runtime.settings import ComponentSettings, Conventions
 from offload_disk.runtime.transfer.streams import StreamDevice
-from offload_disk.runtime.turn import Turn
 
 if TYPE_CHECKING:
     from offload_disk.runtime.session import Session
@@ -80,8 +80,8 @@ class OffloadedModel:
         return self.session.counters
 
     @property
-    def lock(self) -> Turn:
-        return self.session.turn
+    def lock(self) -> SessionLock:
+        return self.session.lock
 
     @property
     def fallbacks(self) -> Fallbacks:
@@ -95,7 +95,7 @@ class OffloadedModel:
     @property
     def streams_weights(self) -> bool:
         """Whether each call reads or copies some weights."""
-        return self.hooks.travels
+        return self.hooks.transfers_weights
 
     @property
     def nbytes(self) -> int:

@@ -14,20 +14,20 @@ from typing import Protocol
 
 from offload_disk.io.platform.pages import set_inherited
 from offload_disk.runtime.counters import Counters
-from offload_disk.runtime.model.arrivals import watch_assignments
+from offload_disk.runtime.lock import SessionLock
 from offload_disk.runtime.model.component import Component
-from offload_disk.runtime.tensors.savers import check_savers
-from offload_disk.runtime.tensors.stand_in import explain_assignments
-from offload_disk.runtime.turn import Turn
+from offload_disk.runtime.model.new_parameters import watch_assignments
+from offload_disk.runtime.tensors.offloaded_tensor import explain_assignments
 from offload_disk.runtime.weights.aliases import State, kept_storages
 from offload_disk.store import own_mappings
+from offload_disk.store.savers import check_savers
 
 _COLLECT_FROM_COMPONENTS = 16
 _COLLECT_FROM_BYTES = 64 << 20
 
 
 class OpenSession(Protocol):
-    turn: Turn
+    lock: SessionLock
     counters: Counters
 
     @property
@@ -93,7 +93,7 @@ def _before_fork() -> None:
     """A child inherits no slots, except for weights that it may use: kept views, and those bound on this thread."""
     storages = kept_storages()
     for session in list(_sessions):
-        for component in session.components if get_ident() in session.turn.calls else ():
+        for component in session.components if get_ident() in session.lock.calls else ():
             aliases = component.table.aliases
             bound = [alias for alias in list(aliases.values()) if alias.state is State.BOUND]
             storages += [alias.tensor.untyped_storage() for alias in bound if alias.tensor.is_cpu]

@@ -9,20 +9,20 @@ from functools import cache
 
 from offload_disk.alignment import BLOCK
 from offload_disk.errors import OffloadError
+from offload_disk.interrupts import uninterrupted
 from offload_disk.io import trim_heap
 from offload_disk.plan import Footprint, Group, Plan, Tier, format_size, refit
 from offload_disk.runtime.budgets import Budgets, Demand, plan_within
 from offload_disk.runtime.execution.hooks import Hooks
-from offload_disk.runtime.interrupts import uninterrupted
-from offload_disk.runtime.model.arrivals import expect_arrivals
 from offload_disk.runtime.model.component import Component
 from offload_disk.runtime.model.inventory import Kind
+from offload_disk.runtime.model.new_parameters import track_new_parameters
 from offload_disk.runtime.program import Program, extents_of, make_program
 from offload_disk.runtime.settings import SessionSettings
 from offload_disk.runtime.transfer.fetcher import Fetcher
-from offload_disk.runtime.transfer.layout import GroupLayout
 from offload_disk.runtime.weights import spilling
 from offload_disk.runtime.weights.table import Weight
+from offload_disk.store.group_layout import GroupLayout
 from offload_disk.store.runs import read_unit
 
 _COMPRESSED_SHARE = 64
@@ -53,9 +53,9 @@ class Replan:
         with uninterrupted():
             for component, hooks in self._hooks.items():
                 if not component.offloaded:
-                    hooks.follow(())  # if the rest fails, the hooks make the model's next call finish it
+                    hooks.apply_plan(())  # if the rest fails, the hooks make the model's next call finish it
                 component.carry_out(prepared.pop(component))
-        return self._follow(plan)
+        return self._apply_plan(plan)
 
     def patch(self, old: Program) -> Program | None:
         """Keep the plan when only values have changed, with new transfer groups. None if the values do not fit it."""
@@ -63,14 +63,14 @@ class Replan:
             return None  # how much a weight shrinks depends on its values
         self._store(old.plan)
         changed = {
-            group: (self._transport.footprint(load.layout), self._footprint(group))
-            for group, load in old.groups.items()
-            if load.layout.extents != extents_of(self._components[group.component], group)
+            group: (self._transport.footprint(transfer_group.layout), self._footprint(group))
+            for group, transfer_group in old.groups.items()
+            if transfer_group.layout.extents != extents_of(self._components[group.component], group)
         }
         if (plan := refit(old.plan, changed)) is None:
             return None
         self._drop_residents(plan)
-        return self._follow(plan)
+        return self._apply_plan(plan)
 
     def _plan(self, favoured: Callable[[str], frozenset[str]]) -> Plan:
         models = [replace(each.describe(name), favoured=favoured(name)) for name, each in self._components.items()]
@@ -117,8 +117,8 @@ class Replan:
         spilling.configure(table, spills, nbytes, self._budgets.host)
         before = [weight.value for weight in weights]
         try:
-            plain = spilling.compressible(table, on_disk + resident) if settings.compress else []
-            if sum(weight.value.narrowed_extent().length for weight in plain) * _COMPRESSED_SHARE > nbytes:
+            uncompressed = spilling.compressible(table, on_disk + resident) if settings.compress else []
+            if sum(weight.value.narrowed_extent().length for weight in uncompressed) * _COMPRESSED_SHARE > nbytes:
                 # All of them, so that the file does not depend on the budgets and a later run finds it again.
                 spilling.compress(table, weights)
                 return True
@@ -137,20 +137,20 @@ class Replan:
     def _drop_residents(self, plan: Plan) -> None:
         """Free the residents that the plan no longer has, before anything new is allocated."""
         staying = {(p.tier, p.packed, extents_of(self._components[p.component], p.group)) for p in plan.groups}
-        loads = self._transport.loads
-        self._transport.forget({load for load in loads if (load.tier, load.packed, load.layout.extents) not in staying})
+        known = self._transport.groups
+        self._transport.forget({old for old in known if (old.tier, old.packed, old.layout.extents) not in staying})
 
-    def _follow(self, plan: Plan) -> Program:
+    def _apply_plan(self, plan: Plan) -> Program:
         self._keep_in_ram(plan)
-        program, sites = make_program(plan, self._components, self._transport)
+        program, members = make_program(plan, self._components, self._transport)
         with uninterrupted():
             for name, component in self._components.items():
                 component.keep_reused(_groups(plan, name, Tier.DISK, Tier.HOST))
-                self._hooks[component].follow(sites[component])
+                self._hooks[component].apply_plan(members[component])
                 component.table.by_row = frozenset(weight.extent for weight in self._weights_in(plan, name, Tier.ROWS))
                 component.mark_planned()
-                expect_arrivals(component)
-        self._fetcher.follow(plan, program.loads, program.seed)
+                track_new_parameters(component)
+        self._fetcher.apply_plan(plan, program.by_key, program.seed)
         self._account(plan)
         trim_heap()
         return program

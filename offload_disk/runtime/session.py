@@ -12,27 +12,27 @@ from typing import Any
 import torch
 
 from offload_disk.errors import Fallbacks, OffloadError
+from offload_disk.interrupts import uninterrupted
 from offload_disk.io import open_engine
 from offload_disk.plan import BudgetError, PlacedGroup, Plan
+from offload_disk.plan.activity import Activity
 from offload_disk.runtime import process
-from offload_disk.runtime.activity import Activity
 from offload_disk.runtime.budgets import Budgets, host_budget
-from offload_disk.runtime.counters import Counters, phase
+from offload_disk.runtime.counters import Counters, profiled
 from offload_disk.runtime.device_budget import DeviceBudget
 from offload_disk.runtime.errors import DeviceMemoryError, GraphCaptureError
 from offload_disk.runtime.execution.calls import Executor
 from offload_disk.runtime.execution.inputs import tensors_in
-from offload_disk.runtime.interrupts import uninterrupted
+from offload_disk.runtime.lock import lock_all
 from offload_disk.runtime.model.component import Change, Component
 from offload_disk.runtime.offloaded import OffloadedModel
 from offload_disk.runtime.program import Program
 from offload_disk.runtime.replan import Replan
 from offload_disk.runtime.settings import ComponentSettings, SessionSettings
 from offload_disk.runtime.transfer.fetcher import Fetcher
-from offload_disk.runtime.turn import take_all
 from offload_disk.runtime.weights import commits
-from offload_disk.runtime.weights.memory import CPU, plain_mode
 from offload_disk.store import Store
+from offload_disk.store.copies import CPU, normal_mode
 
 
 class Session:
@@ -42,8 +42,8 @@ class Session:
         self.fallbacks = Fallbacks()
         engine = open_engine(settings.io_backend, path=engine_path, fallbacks=self.fallbacks)
         self.fetcher = Fetcher(settings.device, engine, self.fallbacks, settings.pin_residents)
-        self.turn, self.counters, self.prefetcher = self.fetcher.turn, self.fetcher.counters, self.fetcher.prefetcher
-        self.executor = Executor(self.prefetcher, self.turn, self.counters, self)
+        self.lock, self.counters, self.prefetcher = self.fetcher.lock, self.fetcher.counters, self.fetcher.prefetcher
+        self.executor = Executor(self.prefetcher, self.lock, self.counters, self)
         self.device_budget: DeviceBudget | None = None
         self.closed = False
         self._engine_path = engine_path
@@ -79,12 +79,12 @@ class Session:
     def configure(self, settings: SessionSettings, joining: Mapping[OffloadedModel, ComponentSettings]) -> None:
         """Plan anew with these settings and models. If that fails before a model is changed, nothing has changed."""
         others = {model.session for model in joining} - {self}
-        with take_all(session.turn for session in (self, *others)):
+        with lock_all(session.lock for session in (self, *others)):
             for session in (self, *others):
                 session._require_idle("enable offloading")
-            if newcomers := [model for model in joining if not model.component.offloaded]:
+            if new_models := [model for model in joining if not model.component.offloaded]:
                 process.collect_dropped_models()
-            before = {model: (model.session, model.component.settings) for model in joining if model not in newcomers}
+            before = {model: (model.session, model.component.settings) for model in joining if model not in new_models}
             old = self.settings, self._host_budget, self.device_budget
             try:
                 self._use_transport(settings)
@@ -94,9 +94,9 @@ class Session:
                 self._resolve_budgets()
                 self.update_plan()
             except BaseException:
-                if not any(model.component.offloaded for model in newcomers):  # or their next call finishes the plan
+                if not any(model.component.offloaded for model in new_models):  # or their next call finishes the plan
                     with uninterrupted():
-                        for model in newcomers:
+                        for model in new_models:
                             self._forget(model)
                         for model, (session, component_settings) in before.items():
                             session._admit(model, component_settings)
@@ -107,12 +107,12 @@ class Session:
                 session.close_if_empty()
 
     def remove(self, models: Sequence[OffloadedModel], restore: bool) -> None:
-        with self.turn.take():
+        with self.lock.take():
             self.release() if len(models) == len(self._models) else self._require_idle("close it")
             restored = [model.component.prepare_restore() if restore else None for model in models]
             with uninterrupted():
                 for model in models:
-                    self.turn.change(model.component.close, restored.pop(0))
+                    self.lock.change(model.component.close, restored.pop(0))
                     model.hooks.close(remove=restore)
                     while model.extensions:
                         model.extensions.popitem()[1].released()
@@ -132,13 +132,13 @@ class Session:
             process.remove_session(self)
 
     def release(self) -> None:
-        with self.turn.take():
+        with self.lock.take():
             self._require_idle("release it")
             if not self.closed:
                 self._take_writes()
                 for extension in [each for model in self._models for each in model.extensions.values()]:
                     extension.released()
-                self.turn.change(self.fetcher.release)
+                self.lock.change(self.fetcher.release)
 
     def _use_transport(self, settings: SessionSettings) -> None:
         engine = self.fetcher.engine
@@ -182,14 +182,14 @@ class Session:
         self._planned_for = None
 
     def _require_idle(self, action: str) -> None:
-        if self.turn.calls:
+        if self.lock.calls:
             raise OffloadError(f"The model is running. You can {action} only between calls.")
 
     # The plan
 
     def current_plan(self) -> Plan:
-        with self.turn.take():
-            if not self.turn.calls and not self.closed:
+        with self.lock.take():
+            if not self.lock.calls and not self.closed:
                 for component in self.components:
                     component.table.note_change(moved=True)
                 self.update_plan(strict=False)
@@ -207,15 +207,15 @@ class Session:
 
     def update_plan(self, strict: bool = True) -> None:
         """Plan anew if the models have changed. Unless it is `strict`, a lack of room causes only a warning."""
-        with self.turn.take(), plain_mode(), ExitStack() as trees:
+        with self.lock.take(), normal_mode(), ExitStack() as trees:
             for component in self.components:
-                trees.enter_context(component.without_detours())
+                trees.enter_context(component.without_temporary_wrappers())
             try:
-                self.turn.change(phase, "plan", self._update_plan, strict)
+                self.lock.change(profiled, "plan", self._update_plan, strict)
             except BudgetError as error:
                 if strict or not any([each.refuse_training(error) for each in self.components]):  # noqa: C419
                     raise
-                self.turn.change(phase, "plan", self._update_plan, strict)
+                self.lock.change(profiled, "plan", self._update_plan, strict)
 
     def _update_plan(self, strict: bool) -> None:
         models = list(self._models)
@@ -258,12 +258,12 @@ class Session:
 
     def before_call(self, component: Component, path: str, inputs: Any) -> None:
         transport, budget = self.fetcher.transport, self.device_budget
-        if self._program.loads and transport.streams is not None and transport.streams.is_capturing():
+        if self._program.by_key and transport.streams is not None and transport.streams.is_capturing():
             raise GraphCaptureError(
                 f"{component.settings.name} is offloaded and cannot be captured in a CUDA graph: a replay would not "
                 "bring its weights in. Call it outside the capture."
             )
-        self.turn.change(self.fetcher.begin_call)
+        self.lock.change(self.fetcher.begin_call)
         self._take_writes()
         commits.end_exposures(component.table)
         name = self._program.names.get(component.table.number, "")
@@ -279,7 +279,7 @@ class Session:
         if component.settings.is_denoiser:
             self.step_plan = self._program.plan
         if budget is not None and budget.begin(entry, size, self._program.plan.device_bytes):
-            self.turn.change(transport.allocate_planned)
+            self.lock.change(transport.allocate_planned)
 
     def note_compiled(self, component: Component) -> None:
         for model in self._models:
@@ -295,12 +295,12 @@ class Session:
         holds_less = budget is not None and out_of_memory and budget.ran_out()
         held = self.counters.device.now
         if out_of_memory or isinstance(error, OffloadError | KeyboardInterrupt | SystemExit):
-            self.turn.change(self.prefetcher.reset)  # the next call may never come, so keep no read and no slot
+            self.lock.change(self.prefetcher.reset)  # the next call may never come, so keep no read and no slot
         if out_of_memory and not isinstance(error, DeviceMemoryError):
             raise DeviceMemoryError.of(self.settings.device, held, holds_less) from error
 
     def after_fork(self) -> None:
-        self.turn.after_fork()
+        self.lock.after_fork()
         self.executor.abandon()
         usable = self.settings.device == CPU and self.fetcher.streams is None
         self.fetcher.after_fork(usable)

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from offload_disk.runtime import Wrapper
-from offload_disk.runtime.torch_private import global_forward_hooks
 from offload_disk.scheduling.values import SCALARS, is_plain_tensor
+from offload_disk.torch_private import global_forward_hooks
 
 _DEPTH = 3  # of containers and helper objects below a module: a processor's dict of lists, say
 _OPAQUE = (nn.Module, torch.Tensor, Wrapper, type, ModuleType, FunctionType, MethodType)

@@ -13,9 +13,9 @@ import torch
 import xxhash
 
 from offload_disk.runtime.transfer.streams import stream_module
-from offload_disk.runtime.weights.memory import is_dense
 from offload_disk.scheduling.values import SCALARS, flatten, is_plain_tensor
-from offload_disk.store import bytes_of, phase_of
+from offload_disk.store import alignment_offset_of, bytes_of
+from offload_disk.store.copies import is_dense
 
 _ROW_WORDS = 8192
 _BATCH_BYTES = 4 << 20  # hashed at once on a device, which takes five times as much for a moment
@@ -80,7 +80,7 @@ def _shape_of(leaf: Any) -> Hashable:
 
 
 def _placement_of(tensor: torch.Tensor) -> Hashable:
-    return tensor.device, tensor.stride(), phase_of(tensor) if tensor.numel() else 0, tensor.requires_grad
+    return tensor.device, tensor.stride(), alignment_offset_of(tensor) if tensor.numel() else 0, tensor.requires_grad
 
 
 def _batches(pieces: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:

@@ -18,7 +18,6 @@ from torch import nn
 
 from offload_disk.plan import PlacedGroup, Plan, Reused, Tier, compiled_blocks
 from offload_disk.runtime import Call, Proceed, Stage
-from offload_disk.runtime.torch_private import any_mode, pop_function_mode
 from offload_disk.scheduling import lockstep
 from offload_disk.scheduling.attributes import settings_of
 from offload_disk.scheduling.fingerprints import Fingerprint, read_all
@@ -28,6 +27,7 @@ from offload_disk.scheduling.precompute import Precomputer
 from offload_disk.scheduling.results import ResultCache
 from offload_disk.scheduling.steps import Pass, PassReader, steps_of
 from offload_disk.scheduling.values import arguments_of, is_plain_tensor
+from offload_disk.torch_private import any_mode, pop_function_mode
 
 _MOST_SHARE = 16  # the results take at most the model's size over this
 _LEAST_SHARE = 50  # a saving under the model's size over this is not worth a new plan

@@ -2,7 +2,7 @@
 
 Each call has a *worker* with a thread of its own, and only one worker runs at a time. A worker waits before a hooked
 module that no other is in, and again before it leaves one, so the module's weights stay bound until all have used them.
-The thread that made the lock-step is the first worker. It holds the session locks, and delegates them to the one that runs.
+The thread that made the lock-step is the first worker. It holds the session locks, delegated to the one that runs.
 """
 
 import threading
@@ -13,8 +13,8 @@ from enum import Enum, auto
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from offload_disk.runtime import Baton, Call, Proceed, take_all
-from offload_disk.runtime.interrupts import uninterrupted
+from offload_disk.interrupts import uninterrupted
+from offload_disk.runtime import Call, Delegation, Proceed, lock_all
 from offload_disk.scheduling.model import SharedModel
 from offload_disk.scheduling.modes import Modes, RandomState
 from offload_disk.scheduling.threads import Threads
@@ -120,18 +120,18 @@ class Lockstep:
         self.first = Worker(self, RandomState(self._device), Wait.START, thread=threading.get_ident())
         self._workers = {self.first.thread: self.first}
         self._ended: list[Worker] = []
-        self._loan = Baton(self._workers, self.first.thread)
+        self._delegation = Delegation(self._workers, self.first.thread)
         self._random_owner = self.first  # whose state the global generators have
         self._order: dict[Any, int] = {}  # the modules, as they were first entered
         self._stopping = False
 
     def run(self, function: Callable[[], _Result]) -> _Result:
         """Run `function` as the first worker. The workers that it leaves behind are stopped."""
-        with take_all(self._locks):
+        with lock_all(self._locks):
             try:
                 _local.worker = self.first
                 for lock in self._locks:
-                    lock.baton = self._loan
+                    lock.delegation = self._delegation
                 return function()
             finally:
                 try:
@@ -221,7 +221,7 @@ class Lockstep:
         entered = {module for other in workers for module in other.entered}
         chosen = min(workers, key=lambda other: (self._precedence(other, entered), other is not worker))
         if chosen is not worker:
-            self._loan.holder = chosen.thread
+            self._delegation.owner = chosen.thread
             chosen.gate.put(None)
 
     def _precedence(self, worker: Worker, entered: set[Any]) -> tuple[int, ...]:
@@ -238,7 +238,7 @@ class Lockstep:
 
     def _await_lock(self, worker: Worker) -> None:
         """Also gives the global generators this worker's state."""
-        while self._loan.holder != worker.thread:
+        while self._delegation.owner != worker.thread:
             worker.gate.get()
         if (owner := self._random_owner) is not worker:
             if (now := RandomState(self._device)) != owner.random:
@@ -253,10 +253,10 @@ class Lockstep:
         """Each other worker raises `Stopped` at its next hooked module."""
         with uninterrupted():
             self._stopping = True
-            if self._loan.holder == self.first.thread:
+            if self._delegation.owner == self.first.thread:
                 self._switch(self.first)
             for worker in list(self._workers.values()):
-                if worker.thread == self._loan.holder:  # Ctrl-C may have come just before it was told
+                if worker.thread == self._delegation.owner:  # Ctrl-C may have come just before it was told
                     worker.gate.put(None)
             self._await_lock(self.first)
 
@@ -265,4 +265,4 @@ class Lockstep:
             self._stop_others()
             _local.worker = None
             for lock in self._locks:
-                lock.baton = None
+                lock.delegation = None

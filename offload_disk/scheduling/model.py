@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from offload_disk.runtime import OffloadedModel, Proceed
-from offload_disk.runtime.torch_private import any_mode, global_forward_hooks
 from offload_disk.scheduling.attributes import Attributes, StateWatch, settings_of
 from offload_disk.scheduling.fingerprints import Fingerprint
 from offload_disk.scheduling.modes import Modes
 from offload_disk.scheduling.values import Arguments, as_call, is_plain
+from offload_disk.torch_private import any_mode, global_forward_hooks
 
 INTERCEPTED = "a function or dispatch mode is active, which sees one thread's operators"
 

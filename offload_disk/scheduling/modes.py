@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from offload_disk.runtime.torch_private import any_mode, attention_priorities
 from offload_disk.runtime.transfer.streams import StreamDevice
+from offload_disk.torch_private import any_mode, attention_priorities
 
 
 @dataclass(frozen=True)

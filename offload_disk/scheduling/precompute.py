@@ -15,9 +15,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from offload_disk.runtime.tensors import operators
-from offload_disk.runtime.tensors.stand_in import StandIn
-from offload_disk.runtime.torch_private import tree_flatten, tree_leaves
+from offload_disk import operators
+from offload_disk.runtime.tensors.offloaded_tensor import OffloadedTensor
+from offload_disk.torch_private import tree_flatten, tree_leaves
 
 Later = Sequence[torch.Tensor] | None
 """A tensor's values at the later timesteps. Empty if they are what it is now, and None if they are unknown."""
@@ -84,7 +84,7 @@ class Precomputer(TorchFunctionMode):
         repeatable = (
             all(later is not None for later in laters)
             and _has_no_effects(func, name)
-            and not any(isinstance(tensor, StandIn) for tensor in inputs)
+            and not any(isinstance(tensor, OffloadedTensor) for tensor in inputs)
             and (not writes or (bool(laters[0]) and "out" not in kwargs))
             and steps * sum(output.nbytes for output in outputs) <= _MOST_BYTES
         )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from offload_disk.errors import OffloadError
-from offload_disk.runtime import OffloadedModel, take_all
+from offload_disk.runtime import OffloadedModel, lock_all
 from offload_disk.scheduling.batch import Batch, explain, outcome_of
 from offload_disk.scheduling.batch_size import Together
 from offload_disk.scheduling.lockstep import Stopped, current_worker, stop_signal
@@ -17,7 +17,7 @@ def serve_next(queue: RequestQueue, offloaded: Sequence[OffloadedModel], togethe
     """Returns when no request is running. The queue must have one."""
     first = queue.peek()
     assert first is not None
-    with take_all(model.lock for model in offloaded), ExitStack() as setting:
+    with lock_all(model.lock for model in offloaded), ExitStack() as setting:
         routers = (Router.of(model) for model in offloaded if model.settings.is_denoiser or model.settings.is_encoder)
         models = [router.model for router in routers if router is not None]
         try:

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from offload_disk.runtime.torch_private import tree_flatten
-from offload_disk.runtime.weights.memory import CPU, copy_of, move
 from offload_disk.store import span
+from offload_disk.store.copies import CPU, copy_of, move
+from offload_disk.torch_private import tree_flatten
 
 Arguments = dict[int | str, Any]
 """A call's arguments, by position or by name."""

@@ -2,9 +2,9 @@ from .compression import Original as Original
 from .extent import CPU_ALIGNMENT as CPU_ALIGNMENT
 from .extent import Extent as Extent
 from .extent import Memory as Memory
+from .extent import alignment_offset_of as alignment_offset_of
 from .extent import bytes_of as bytes_of
 from .extent import is_borrowed as is_borrowed
-from .extent import phase_of as phase_of
 from .extent import span as span
 from .folder import SpillFile as SpillFile
 from .folder import SpillFolder as SpillFolder

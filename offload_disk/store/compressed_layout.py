@@ -53,11 +53,11 @@ class Header(NamedTuple):
 
 
 class CompressedLayout:
-    """The weights that were offered for compression. Only the extents' layouts and phases matter."""
+    """The weights that were offered for compression. Only the extents' layouts and alignment offsets matter."""
 
     def __init__(self, extents: Mapping[str, Extent]) -> None:
         self.extents = extents
-        layouts = [(name, _describe(extent), extent.phase) for name, extent in extents.items()]
+        layouts = [(name, _describe(extent), extent.alignment_offset) for name, extent in extents.items()]
         self.key = xxhash.xxh3_64_hexdigest(_json([VERSION, layouts]))
 
     def file_name(self, source: str) -> str:

@@ -94,7 +94,7 @@ class Compression:
             with suppress(NotEncodable):  # what was written of it is dead
                 yield from self._encoded(name, _counted(pieces, bar), encoder)
         for name, pieces in self._read([n for n in self._originals if n not in self._places and self._is_copied(n)]):
-            yield _filler((self.layout.extents[name].phase - self._end) % WEIGHT_ALIGNMENT)
+            yield _filler((self.layout.extents[name].alignment_offset - self._end) % WEIGHT_ALIGNMENT)
             self._places[name] = Place(self._end, None)
             yield from pieces
         yield _filler(-self._end % BLOCK)

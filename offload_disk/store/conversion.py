@@ -12,12 +12,12 @@ from offload_disk.store.reader import Piece, Reader
 
 
 def converted_layout(extent: Extent, dtypes: Sequence[torch.dtype]) -> Extent:
-    """`extent` with the dtype, strides and phase that the casts will give it."""
+    """`extent` with the dtype, strides and alignment offset that the casts will give it."""
     dtype, strides = (extent.dtype, *dtypes)[-1], extent.strides
     if not is_dense(extent.shape, strides) and any(step != extent.dtype for step in dtypes):
         strides = torch.empty_like(torch.empty_strided(extent.shape, strides, device="meta")).stride()
     length = span(extent.shape, strides, dtype)
-    return replace(extent, length=length, dtype=dtype, strides=strides, phase=0, encoding=None)
+    return replace(extent, length=length, dtype=dtype, strides=strides, alignment_offset=0, encoding=None)
 
 
 def converted_pieces(

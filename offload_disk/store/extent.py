@@ -30,7 +30,7 @@ class Extent:
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    phase: int  # the address modulo CPU_ALIGNMENT that the tensor has in the plain model
+    alignment_offset: int  # the address modulo CPU_ALIGNMENT that the tensor has in the plain model
     encoding: Encoding | None = None  # if the stored bytes are compressed, which they are only in a file
 
     @classmethod
@@ -39,7 +39,7 @@ class Extent:
         tensor = tensor.resolve_conj().resolve_neg()  # copies only a lazy view, whose bytes are not its values
         data = bytes_of(tensor)
         layout = tensor.dtype, tuple(tensor.shape), tuple(tensor.stride())
-        return cls(Memory(data), 0, data.numel(), *layout, phase_of(tensor))
+        return cls(Memory(data), 0, data.numel(), *layout, alignment_offset_of(tensor))
 
     @property
     def nbytes(self) -> int:
@@ -47,13 +47,13 @@ class Extent:
         return self.length if self.encoding is None else self.encoding.numel * self.dtype.itemsize
 
     @property
-    def in_phase(self) -> bool:
-        """Whether the tensor lands at its phase when whole pages of the file are read or mapped."""
-        return self.encoding is None and self.offset % CPU_ALIGNMENT == self.phase
+    def is_aligned_in_file(self) -> bool:
+        """Whether the tensor lands at its alignment offset when whole pages of the file are read or mapped."""
+        return self.encoding is None and self.offset % CPU_ALIGNMENT == self.alignment_offset
 
     def as_bytes(self) -> "Extent":
         """The stored bytes as a flat tensor of their own."""
-        return replace(self, dtype=torch.uint8, shape=(self.length,), strides=(1,), phase=0, encoding=None)
+        return replace(self, dtype=torch.uint8, shape=(self.length,), strides=(1,), alignment_offset=0, encoding=None)
 
     def view(self, data: torch.Tensor, at: int = 0) -> torch.Tensor:
         """The tensor whose plain bytes start at `data[at]`, on a storage object of its own that keeps `data` alive."""
@@ -67,8 +67,9 @@ class Extent:
         return self.source.data[self.offset : self.offset + self.length]
 
     def allocate(self) -> torch.Tensor:
-        """Unset CPU bytes for this extent, at its phase."""
-        return torch.empty(self.phase + self.nbytes, dtype=torch.uint8, device="cpu")[self.phase :]
+        """Unset CPU bytes for this extent, at its alignment offset."""
+        start = self.alignment_offset
+        return torch.empty(start + self.nbytes, dtype=torch.uint8, device="cpu")[start:]
 
 
 def span(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> int:
@@ -102,7 +103,7 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     )
 
 
-def phase_of(tensor: torch.Tensor) -> int:
+def alignment_offset_of(tensor: torch.Tensor) -> int:
     return tensor.data_ptr() % CPU_ALIGNMENT if tensor.device.type == "cpu" else 0
 
 

@@ -28,7 +28,7 @@ _COMPACT = (",", ":")
 
 
 class SpillLayout:
-    """The places of some weights in one spill file. Only the extents' lengths, layouts and phases matter."""
+    """The places of some weights in one spill file. Only the extents' lengths, layouts and alignment offsets matter."""
 
     def __init__(self, extents: Mapping[str, Extent]) -> None:
         if len(extents) > MAX_WEIGHTS:
@@ -53,7 +53,7 @@ class SpillLayout:
 
         for name, extent in extents.items():
             key = f"__weight__.{name}" if name.startswith("__") else name
-            pad((extent.phase - end) % WEIGHT_ALIGNMENT)
+            pad((extent.alignment_offset - end) % WEIGHT_ALIGNMENT)
             self.starts.append(end)
             if extent.dtype in DTYPE_CODES and is_row_major(extent.shape, extent.strides):
                 add(key, DTYPE_CODES[extent.dtype], extent.shape, extent.length)

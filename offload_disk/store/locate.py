@@ -21,7 +21,7 @@ import torch
 from offload_disk.errors import Fallbacks, OffloadError
 from offload_disk.io.platform.mappings import PAGE, PageTables, Region, descriptor_limit, mapped_files, page_tables
 from offload_disk.io.platform.writes import written_parts
-from offload_disk.store.extent import CPU_ALIGNMENT, Extent, bytes_of, phase_of, span
+from offload_disk.store.extent import CPU_ALIGNMENT, Extent, alignment_offset_of, bytes_of, span
 from offload_disk.store.header import read_header
 from offload_disk.store.mapping import mapping_at
 from offload_disk.store.reader import Reader, same_bytes
@@ -55,7 +55,9 @@ def locate(
         if place := places.get(name, anywhere):
             source, offset = place
             layout = tensor.dtype, tuple(tensor.shape), tuple(tensor.stride())
-            located[name] = Extent(source, offset, _length(tensor), *layout, phase_of(tensor) if tensor.numel() else 0)
+            located[name] = Extent(
+                source, offset, _length(tensor), *layout, alignment_offset_of(tensor) if tensor.numel() else 0
+            )
     return located
 
 
@@ -182,10 +184,13 @@ class _ByComparison:
         middle = slice(length // 2, min(length, length // 2 + _SAMPLE_BYTES))
         for source, offset in self._opened(self._unsampled.pop(length, []), length):
             sample = self._reader.read_bytes(source, offset + middle.start, middle.stop - middle.start)
-            for phase in offset % CPU_ALIGNMENT, None:
-                self._by_sample[length, sample.numpy().tobytes(), phase].append((source.path, offset))
-        for phase in phase_of(data), None:  # among equal weights, one that is in phase streams without a copy
-            yield from self._opened(self._by_sample.get((length, data[middle].numpy().tobytes(), phase), []), length)
+            for remainder in offset % CPU_ALIGNMENT, None:
+                self._by_sample[length, sample.numpy().tobytes(), remainder].append((source.path, offset))
+        # Among equal weights, one with the same alignment offset streams without a copy.
+        for remainder in alignment_offset_of(data), None:
+            yield from self._opened(
+                self._by_sample.get((length, data[middle].numpy().tobytes(), remainder), []), length
+            )
 
     def _opened(self, places: Sequence[tuple[Path, int]], length: int) -> Iterator[_Place]:
         for path, offset in places:

@@ -119,12 +119,12 @@ def map_range(source: SourceFile, offset: int, length: int) -> torch.Tensor:
 def map_scratch_copy(extent: Extent, folder: Path, reader: Reader) -> torch.Tensor:
     # Written through the descriptor: through the mapping, a full disk would be a SIGBUS.
     with tempfile.TemporaryFile(dir=folder) as file:
-        file.write(bytes(extent.phase))
+        file.write(bytes(extent.alignment_offset))
         for piece in reader.pieces([extent]):
             file.write(piece.data.cpu().numpy().data)
         file.flush()
-        data = _map(file.fileno(), 0, extent.phase + extent.nbytes, None, f"A scratch file in {folder}")
-    return extent.view(data, extent.phase)
+        data = _map(file.fileno(), 0, extent.alignment_offset + extent.nbytes, None, f"A scratch file in {folder}")
+    return extent.view(data, extent.alignment_offset)
 
 
 def _map(descriptor: int, offset: int, length: int, source: SourceFile | None, name: str) -> torch.Tensor:

@@ -34,7 +34,7 @@ class Originals:
     def has_original(self, extent: Extent) -> bool:
         return extent in self._originals
 
-    def plain(self, extent: Extent) -> Extent:
+    def uncompressed(self, extent: Extent) -> Extent:
         """The same tensor uncompressed, if a file still has it so. Else `extent`."""
         match self._originals.get(extent):
             case Original(Extent(source=SourceFile() as file) as original, casts=()) if _is_unchanged(file):

@@ -69,7 +69,7 @@ class Reader:
             data = extent.allocate()
             self._decode(extent.encoding, self.read(extent.as_bytes()), data)
             return extent.view(data)
-        if extent.length >= _DIRECT_FROM and extent.in_phase:
+        if extent.length >= _DIRECT_FROM and extent.is_aligned_in_file:
             spare = torch.empty(extent.length + BLOCK, dtype=torch.uint8, device="cpu")
             data = spare[(extent.offset - spare.data_ptr()) % BLOCK :][: extent.length]
         else:

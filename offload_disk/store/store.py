@@ -88,7 +88,7 @@ class Store:
         """The extents of those tensors that provably equal bytes of a file.
 
         `hints` are safetensors files, or folders of them, to compare with where the kernel cannot be asked.
-        That also finds copies, as loaders make on Windows, and their extents need not be `in_phase`.
+        That also finds copies, as loaders make on Windows, and their extents need not be `is_aligned_in_file`.
         """
         located = locate(tensors, hints, self._reader, self.fallbacks)
         with self._lock:
@@ -170,7 +170,7 @@ class Store:
             return moved
 
     def read(self, extent: Extent) -> torch.Tensor:
-        """A fresh, writable CPU tensor with the extent's strides and phase."""
+        """A fresh, writable CPU tensor with the extent's strides and alignment offset."""
         with checked(_mappings_of([extent])):
             return self._reader.read(extent)
 
@@ -191,7 +191,7 @@ class Store:
 
     def map(self, extent: Extent) -> torch.Tensor:
         """A CPU tensor that is backed by a file. Writing to it changes no file and no other tensor."""
-        if extent.length and isinstance(extent.source, SourceFile) and extent.in_phase:
+        if extent.length and isinstance(extent.source, SourceFile) and extent.is_aligned_in_file:
             return map_extent(extent, extent.source)
         return self._map_copy(extent)
 

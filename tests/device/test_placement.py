@@ -20,7 +20,7 @@ import offload_disk
 from offload_disk import OffloadError, enable_group_offload
 from offload_disk.errors import OffloadWarning
 from offload_disk.plan import Tier
-from offload_disk.runtime.tensors.stand_in import StandIn
+from offload_disk.runtime.tensors.offloaded_tensor import OffloadedTensor
 from tests.support import models, second_device
 from tests.support.rigs import Rig
 from tests.support.simulated_cuda import SimulatedGpu
@@ -59,7 +59,7 @@ def on_device():
 
 
 def is_plain(tensor, device):
-    return not isinstance(tensor, StandIn) and tensor.device == device
+    return not isinstance(tensor, OffloadedTensor) and tensor.device == device
 
 
 def same_values(state, expected):
@@ -132,7 +132,7 @@ def test_persisted_groups_and_non_persistent_buffers_really_move(rig):
     assert torch.equal(model(rows()), expected)
 
 
-def test_a_stand_in_is_on_the_device_and_takes_no_memory_there(rig):
+def test_an_offloaded_tensor_is_on_the_device_and_takes_no_memory_there(rig):
     model, before = Stack(), on_device()
     expected = model.blocks[3].linear.weight.clone()
     offload = rig.enable(model)
@@ -328,7 +328,7 @@ def test_weights_stream_from_a_device_whose_pointers_are_handles(rig, monkeypatc
     with monkeypatch.context() as patch:
         patch.setattr(torch.Tensor, "data_ptr", lambda tensor: handles.get(pointer(tensor), pointer(tensor)))
         offload = rig.enable(model)
-    assert all(isinstance(weight, StandIn) for weight in model.parameters())
+    assert all(isinstance(weight, OffloadedTensor) for weight in model.parameters())
     assert torch.equal(model(rows()), plain(rows().to(rig.device))) and offload.stats().bytes_read
 
 

@@ -32,13 +32,13 @@ def matrix():
 @pytest.fixture
 def plans(monkeypatch):
     """Every plan that comes into force. Finding reusable layers makes a new one."""
-    followed, follow = [], Fetcher.follow
+    followed, follow = [], Fetcher.apply_plan
 
     def record(fetcher, plan, *rest):
         followed.append(plan)
         return follow(fetcher, plan, *rest)
 
-    monkeypatch.setattr(Fetcher, "follow", record)
+    monkeypatch.setattr(Fetcher, "apply_plan", record)
     return followed
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import offload_disk
-from offload_disk.runtime.interrupts import uninterrupted
+from offload_disk.interrupts import uninterrupted
 from tests.support.routes import WIDTH
 from tests.support.stacks import Stack
 

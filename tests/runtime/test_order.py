@@ -54,6 +54,6 @@ def test_asides_that_become_uses_are_predicted_where_they_happened():
     for key, asides in (("a", ["a.kept", "a.other"]), ("b", ["b.kept"]), ("end", ["end.kept"])):
         order.see(key)
         for aside in asides:
-            order.see_aside(aside)
-    order.follow({"a", "b", "end"}, {"a", "a.kept", "b", "b.kept", "end.kept"})
+            order.note_possible_use(aside)
+    order.apply_plan({"a", "b", "end"}, {"a", "a.kept", "b", "b.kept", "end.kept"})
     assert all(order.see(key) for key in ("a", "a.kept", "b", "b.kept", "end.kept") * 2)

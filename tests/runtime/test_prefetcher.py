@@ -10,13 +10,13 @@ from offload_disk.errors import Fallbacks
 from offload_disk.io import open_engine
 from offload_disk.plan import Tier
 from offload_disk.runtime.counters import Counters
+from offload_disk.runtime.lock import SessionLock
+from offload_disk.runtime.transfer.group import TransferGroup
 from offload_disk.runtime.transfer.host import HostTransport
-from offload_disk.runtime.transfer.layout import GroupLayout
-from offload_disk.runtime.transfer.load import Load
 from offload_disk.runtime.transfer.prefetcher import Prefetcher
 from offload_disk.runtime.transfer.ring import Ring
-from offload_disk.runtime.turn import Turn
 from offload_disk.store import Extent, Store
+from offload_disk.store.group_layout import GroupLayout
 
 pytestmark = pytest.mark.filterwarnings("ignore:No slot was free")
 properties = settings(max_examples=40, deadline=None, derandomize=True, database=None)
@@ -34,19 +34,19 @@ def make(tmp_path_factory):
         extents = store.spill({name: Extent.of(tensor) for name, tensor in tensors.items()})
 
         def make(slots=2, residents=()):
-            prefetcher = Prefetcher(transport := HostTransport(engine, Counters(), Fallbacks()), Turn())
+            prefetcher = Prefetcher(transport := HostTransport(engine, Counters(), Fallbacks()), SessionLock())
             for key, extent in enumerate(extents.values()):
-                prefetcher.loads[key] = Load(
+                prefetcher.groups[key] = TransferGroup(
                     str(key), GroupLayout([extent]), Tier.HOST if key in residents else Tier.DISK
                 )
-            transport.ring, transport.loads = Ring(slots, SLOT, 0), set(prefetcher.loads.values())
+            transport.ring, transport.groups = Ring(slots, SLOT, 0), set(prefetcher.groups.values())
             return prefetcher
 
         yield make
 
 
 def use(prefetcher, key):
-    fill, views = prefetcher.acquire(key, prefetcher.loads[key])
+    fill, views = prefetcher.acquire(key, prefetcher.groups[key])
     assert (views.tensors[0] == key).all()
     prefetcher.release(fill)
 
@@ -96,7 +96,7 @@ def test_what_is_bound_or_kept_is_never_overwritten(make, residents, actions):
         if action == "use":
             use(prefetcher, key)
         elif action in ("enter", "keep"):
-            fill, views = prefetcher.acquire(key, prefetcher.loads[key])
+            fill, views = prefetcher.acquire(key, prefetcher.groups[key])
             (bound if action == "enter" else kept).append((key, views.tensors[0].detach(), fill))
             if action == "keep":
                 prefetcher.release(fill)
@@ -115,7 +115,7 @@ def test_what_is_bound_or_kept_is_never_overwritten(make, residents, actions):
 
 def test_a_use_that_was_never_released_is_recovered(make):
     prefetcher = make(slots=1)
-    prefetcher.acquire(1, prefetcher.loads[1])
+    prefetcher.acquire(1, prefetcher.groups[1])
     prefetcher.recover()
     use(prefetcher, 4)
     assert not prefetcher.transport.fallbacks.messages

@@ -33,7 +33,7 @@ def test_a_conversion_has_the_bits_and_strides_of_to(store, dtypes, from_file):
     converted, expected = store.convert(extents, dtypes), cast(tensors, dtypes)
     assert holds(store, converted, expected)
     assert all(extent.strides == expected[name].stride() for name, extent in converted.items())
-    assert all(extent.phase == extent.offset % 512 == 0 for extent in converted.values())
+    assert all(extent.alignment_offset == extent.offset % 512 == 0 for extent in converted.values())
 
 
 def test_a_large_weight_at_an_odd_offset_is_converted_piece_by_piece(store, path):
@@ -89,7 +89,10 @@ def test_forced_staging_copies_checkpoints_only_and_only_once(new_store, path):
     first.stage(located | others, force=True)
     staged = second.stage(located | others, force=True)
     assert (second.bytes_read, second.bytes_written) == (0, 0)
-    assert all(extent.source.spilled and extent.phase == located[name].phase for name, extent in staged.items())
+    assert all(
+        extent.source.spilled and extent.alignment_offset == located[name].alignment_offset
+        for name, extent in staged.items()
+    )
     assert holds(second, staged, weights())
 
 

@@ -27,7 +27,11 @@ def test_mapped_weights_are_found_without_reading_or_writing(store, path, folder
     assert not folder.exists()
     for name, entry in read_header(path).items():
         extent = located[name]
-        assert (extent.offset, extent.length, extent.phase) == (entry.offset, entry.length, entry.offset % 64)
+        assert (extent.offset, extent.length, extent.alignment_offset) == (
+            entry.offset,
+            entry.length,
+            entry.offset % 64,
+        )
     assert holds(store, located, weights())
 
 
@@ -212,11 +216,11 @@ class TestWithoutProc:
         assert store.bytes_read < 1.1 * path.stat().st_size
         assert holds(store, located, renamed)
 
-    def test_copies_are_found_and_keep_their_own_phase(self, store, path):
+    def test_copies_are_found_and_keep_their_own_alignment(self, store, path):
         save_file(weights(), path)
         located = store.locate(weights(), [path])
         assert holds(store, located, weights())
-        assert {extent.phase for extent in located.values()} == {0}
+        assert {extent.alignment_offset for extent in located.values()} == {0}
         assert all(store.map(extent).data_ptr() % 64 == 0 for extent in located.values())
 
     def test_a_variant_with_the_same_names_is_not_taken_for_the_file(self, store, path, tmp_path):

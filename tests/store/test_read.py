@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from offload_disk.errors import OffloadError
-from offload_disk.store import Extent, phase_of
+from offload_disk.store import Extent, alignment_offset_of
 from offload_disk.store.mapping import own_mappings
 from tests.support.portable import linux_only
 from tests.support.stores import awkward_weights, checkpoint, extents_of, holds, noise, overwrite, same, weights
@@ -23,10 +23,10 @@ def either_system(request):
 def test_a_read_is_a_writable_copy_even_from_inference_mode(store, tmp_path):
     tensor = noise(400_001)
     (on_disk,) = store.locate(checkpoint(tmp_path / "model.safetensors", {"w": tensor})).values()
-    for extent in Extent.of(tensor), on_disk, replace(on_disk, phase=(on_disk.phase + 4) % 64):
+    for extent in Extent.of(tensor), on_disk, replace(on_disk, alignment_offset=(on_disk.alignment_offset + 4) % 64):
         with torch.inference_mode():
             copy = store.read(extent)
-        assert phase_of(copy) == extent.phase
+        assert alignment_offset_of(copy) == extent.alignment_offset
         copy.zero_()
         assert same(store.read(extent), noise(400_001))
 
@@ -58,7 +58,10 @@ def test_mapped_tensors_keep_their_layout_and_their_writes_to_themselves(store):
         mapped = store.map(spilled[name])
         assert same(mapped, tensor)
         assert mapped.untyped_storage().nbytes() == spilled[name].length
-        assert not tensor.numel() or (mapped.stride(), phase_of(mapped)) == (tensor.stride(), phase_of(tensor))
+        assert not tensor.numel() or (mapped.stride(), alignment_offset_of(mapped)) == (
+            tensor.stride(),
+            alignment_offset_of(tensor),
+        )
     changed = store.map(spilled["plain"]).zero_()
     assert same(store.map(spilled["plain"]), tensors["plain"]) and not changed.any()
     assert holds(store, spilled, tensors)
@@ -106,7 +109,10 @@ def test_a_mapped_copy_is_file_backed_nameless_and_independent(store, folder):
     for tensor in awkward_weights().values():
         copy = store.map_copy(tensor)
         assert same(copy, tensor)
-        assert not tensor.numel() or (copy.stride(), phase_of(copy)) == (tensor.stride(), phase_of(tensor))
+        assert not tensor.numel() or (copy.stride(), alignment_offset_of(copy)) == (
+            tensor.stride(),
+            alignment_offset_of(tensor),
+        )
     tensor = noise(5000)
     copy = store.map_copy(tensor)
     if sys.platform == "linux":

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from offload_disk.errors import ArgumentError, Fallbacks, OffloadError
 from offload_disk.io import File, open_engine
-from offload_disk.store import Extent, Store, check_folder, layout, phase_of
+from offload_disk.store import Extent, Store, alignment_offset_of, check_folder, layout
 from tests.support.portable import deletes_open_files, linux_only
 from tests.support.stores import (
     awkward_weights,
@@ -24,7 +24,7 @@ from tests.support.stores import (
 
 @pytest.mark.parametrize("backend", ["auto", "threads"])
 @pytest.mark.parametrize("staging_bytes", [0, 100_000, 64 << 20])
-def test_every_layout_comes_back_with_its_strides_and_phase(store, backend, staging_bytes):
+def test_every_layout_comes_back_with_its_strides_and_alignment(store, backend, staging_bytes):
     tensors = awkward_weights() | weights()
     with open_engine(backend) as store.engine:
         store.staging_bytes = staging_bytes
@@ -34,8 +34,11 @@ def test_every_layout_comes_back_with_its_strides_and_phase(store, backend, stag
         assert holds(store, spilled, tensors)
         for name, tensor in tensors.items():
             copy = store.read(spilled[name])
-            assert spilled[name].offset % 512 == spilled[name].phase
-            assert not tensor.numel() or (copy.stride(), phase_of(copy)) == (tensor.stride(), phase_of(tensor))
+            assert spilled[name].offset % 512 == spilled[name].alignment_offset
+            assert not tensor.numel() or (copy.stride(), alignment_offset_of(copy)) == (
+                tensor.stride(),
+                alignment_offset_of(tensor),
+            )
 
 
 def test_a_spill_file_is_valid_safetensors(store, folder):
@@ -43,7 +46,7 @@ def test_a_spill_file_is_valid_safetensors(store, folder):
     store.spill(extents_of(tensors))
     (path,) = spill_files(folder)
     loaded = load_file(path)
-    assert all(same(loaded[name], tensors[name]) for name in ("plain", "scalar", "bool", "fp8", "off_phase"))
+    assert all(same(loaded[name], tensors[name]) for name in ("plain", "scalar", "bool", "fp8", "unaligned"))
     assert (int.from_bytes(path.read_bytes()[:8], "little") + 8) % 4096 == 0
     assert path.stat().st_size == store.bytes_written
 

@@ -15,9 +15,8 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from offload_disk import io
+from offload_disk import io, torch_private
 from offload_disk.codec import Decoding
-from offload_disk.runtime import torch_private
 from offload_disk.runtime.transfer import streams as seam
 from tests.support.simulated_cuda import Operators, SimulatedGpu, pushed
 from tests.support.simulated_driver import SimulatedDriver

@@ -36,7 +36,7 @@ def awkward_weights():
         "transposed": values.view(24, 30).t(),
         "gaps": values.view(24, 30)[::2, 3:9],
         "expanded": values[:5].expand(4, 5),
-        "off_phase": values[3:],
+        "unaligned": values[3:],
         "bool": values[:13] > -25,
         "bf16": values.bfloat16(),
         "fp8": (values[:77] % 8).to(torch.float8_e4m3fn),

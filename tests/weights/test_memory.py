@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from offload_disk.runtime.tensors.stand_in import StandIn
+from offload_disk.runtime.tensors.offloaded_tensor import OffloadedTensor
 from offload_disk.runtime.weights import spilling
 from offload_disk.store import writer
 from tests.support.models import noise
@@ -16,7 +16,7 @@ LAYER_BYTES = 4 * 256 * 512
 
 
 def bytes_in_ram(model):
-    return sum(w.nbytes for w in model.parameters() if not isinstance(w, StandIn) or w._weight.value.in_memory)
+    return sum(w.nbytes for w in model.parameters() if not isinstance(w, OffloadedTensor) or w._weight.value.in_memory)
 
 
 def replace_module(block):

@@ -1,4 +1,4 @@
-"""Reads of a stand-in, also by the routes that pass by torch's operators."""
+"""Reads of an offloaded tensor, also by the routes that pass by torch's operators."""
 
 import copy
 import ctypes
@@ -65,7 +65,7 @@ def test_a_read_gives_the_true_value(pair, read):
         pair.agree(pair.run)
 
 
-def test_autocast_applies_to_a_stand_in(pair):
+def test_autocast_applies_to_an_offloaded_tensor(pair):
     with torch.autocast("cpu", torch.bfloat16):
         pair.agree(lambda model: nn.functional.linear(noise(3, WIDTH), model.blocks[0].up.weight))
         pair.agree(lambda model: noise(3, WIDTH) @ model.blocks[0].up.weight.T)
@@ -90,7 +90,7 @@ def test_an_array_of_a_weight_refuses_writes(disk_pair):
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("make", [torch.clone, nn.Parameter])
-def test_a_plain_tensor_refuses_a_stand_in_as_its_data(disk_pair, make, mode):
+def test_a_plain_tensor_refuses_an_offloaded_tensor_as_its_data(disk_pair, make, mode):
     plain = make(noise(WIDTH))
     with pytest.raises(OffloadError, match=r"shift.*clone\(\)"), mode():
         plain.data = disk_pair.model.shift.data

@@ -45,12 +45,12 @@ def test_a_state_dict_is_deep_copied(pair):
     pair.check()
 
 
-def test_a_snapshot_takes_a_write_from_a_stand_in(pair):
+def test_a_snapshot_takes_a_write_from_an_offloaded_tensor(pair):
     pair.both(lambda model: model.state_dict()[UP].lerp_(model.blocks[1].up.weight, 0.5))
     pair.check()
 
 
-def test_a_snapshot_of_a_truncated_file_is_not_copied_into_a_stand_in(make_pair):
+def test_a_snapshot_of_a_truncated_file_is_not_copied_into_an_offloaded_tensor(make_pair):
     pair = make_pair("checkpoint-block")
     backup = pair.model.state_dict()
     load_other(pair.model)

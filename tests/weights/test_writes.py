@@ -1,4 +1,4 @@
-"""Writes through stand-ins and bound weights, and changes to the module tree."""
+"""Writes through offloaded tensors and bound weights, and changes to the module tree."""
 
 import copy
 import ctypes
@@ -12,7 +12,7 @@ from torch.nn.utils import parametrizations, prune
 
 from offload_disk import OffloadError, enable_group_offload
 from offload_disk.plan import Tier
-from offload_disk.runtime.tensors.stand_in import StandIn
+from offload_disk.runtime.tensors.offloaded_tensor import OffloadedTensor
 from tests.support import models
 from tests.support.models import noise
 from tests.support.pairs import WIDTH, Block, Net, sampled
@@ -196,7 +196,9 @@ def prune_for_good(model):
 
 CHANGES = {
     "replaced parameter": lambda m: setattr(m.blocks[0].up, "weight", nn.Parameter(noise(*SHAPE))),
-    "parameter of a stand-in": lambda m: setattr(m.blocks[0].up, "weight", nn.Parameter(m.blocks[1].up.weight.data)),
+    "parameter of an offloaded tensor": lambda m: setattr(
+        m.blocks[0].up, "weight", nn.Parameter(m.blocks[1].up.weight.data)
+    ),
     "replaced buffer": lambda m: setattr(m.blocks[0], "gain", m.blocks[1].gain * 2),
     "removed parameter": lambda m: setattr(m.blocks[0].up, "bias", None),
     "untied": lambda m: setattr(m.head, "weight", nn.Parameter(m.head.weight * 2)),
@@ -247,7 +249,7 @@ def test_conversions_that_swap_parameters(pair):
 def test_new_weights_stream_too(disk_pair, change):
     disk_pair.both(CHANGES[change])
     disk_pair.check()
-    assert all(isinstance(weight, StandIn) for weight in disk_pair.model.parameters())
+    assert all(isinstance(weight, OffloadedTensor) for weight in disk_pair.model.parameters())
 
 
 def test_a_removed_block_still_runs(pair):
@@ -272,7 +274,7 @@ def test_fused_projections_stream_and_can_be_undone(make_pair, disk_setup, build
     pair = make_pair(disk_setup, build, lambda model: model(**inputs)[0])
     pair.both(lambda model: model.fuse_qkv_projections())
     pair.check()
-    assert all(isinstance(weight, StandIn) for weight in pair.model.parameters())
+    assert all(isinstance(weight, OffloadedTensor) for weight in pair.model.parameters())
     pair.both(lambda model: model.unfuse_qkv_projections())
     pair.check()
 

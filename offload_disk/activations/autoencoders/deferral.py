@@ -23,7 +23,7 @@ from offload_disk.activations.autoencoders.rules import (
 )
 from offload_disk.activations.autoencoders.values import Values, Variable
 from offload_disk.activations.trees import map_leaves, map_tensors, tensors_in
-from offload_disk.runtime.torch_private import (
+from offload_disk.torch_private import (
     DisableTorchDispatch,
     OpOverload,
     TorchDispatchMode,

@@ -10,7 +10,7 @@ from torch import Tensor
 from offload_disk.activations.autoencoders.graph import Node, Shares, Store, with_ancestors
 from offload_disk.activations.autoencoders.rules import Window
 from offload_disk.activations.autoencoders.sweep import sweep
-from offload_disk.runtime.torch_private import is_alias_of
+from offload_disk.torch_private import is_alias_of
 
 
 @dataclass(eq=False)

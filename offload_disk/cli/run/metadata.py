@@ -11,7 +11,7 @@ from offload_disk.cli.run.media import Clip
 from offload_disk.cli.run.parameters import BATCH_POSITION, NEGATIVE_PROMPT, PROMPT, format_list
 from offload_disk.cli.sweeps import Job
 from offload_disk.recipes.paths import expanded
-from offload_disk.runtime.torch_private import tree_map_only
+from offload_disk.torch_private import tree_map_only
 
 
 class Result(NamedTuple):

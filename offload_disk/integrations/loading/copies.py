@@ -25,13 +25,13 @@ from torch.overrides import TorchFunctionMode
 from offload_disk.integrations.loading.storages import has_own_dispatch, is_plain, redirect, tensor_on
 from offload_disk.io import trim_heap
 from offload_disk.io.platform.mappings import map_blank
-from offload_disk.runtime.torch_private import (
+from offload_disk.store import Extent, Store
+from offload_disk.torch_private import (
     DisableTorchDispatch,
     DisableTorchFunction,
     TorchDispatchMode,
     tree_leaves,
 )
-from offload_disk.store import Extent, Store
 
 BATCH_BYTES = 256 * 2**20
 """The computed bytes that wait in RAM for one spill file: larger means fewer files."""
@@ -191,7 +191,7 @@ class _Copies:
         for name, source in sources.items():
             dtypes = self._deferred[storages[name]].dtypes
             # A copy is aligned, and alignment chooses kernels: only then can the checkpoint's own bytes serve.
-            if not dtypes and source.phase == 0:
+            if not dtypes and source.alignment_offset == 0:
                 found[name] = source
             else:
                 by_casts[dtypes][name] = source

@@ -19,8 +19,8 @@ from offload_disk.integrations.loading.gguf_header import read_gguf_header
 from offload_disk.integrations.loading.state_dicts import StateDict
 from offload_disk.integrations.loading.storages import tensor_on
 from offload_disk.io.platform.mappings import has_page_tables
-from offload_disk.runtime.torch_private import DisableTorchDispatch, DisableTorchFunction
 from offload_disk.store import map_checkpoint
+from offload_disk.torch_private import DisableTorchDispatch, DisableTorchFunction
 
 _MAPPINGS_ARE_CHARGED = sys.platform == "win32"
 

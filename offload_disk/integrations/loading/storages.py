@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from offload_disk.runtime.torch_private import has_storage
+from offload_disk.torch_private import has_storage
 
 _CAN_SWAP = hasattr(UntypedStorage, "_swap_data_ptr_")  # since torch 2.12
 

@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from offload_disk.errors import OffloadError
 from offload_disk.integrations.quantized.formats import Format, Parts
-from offload_disk.runtime.torch_private import (
+from offload_disk.torch_private import (
     DisableTorchFunctionSubclass,
     make_wrapper_subclass,
     set_data,

@@ -10,14 +10,14 @@ import torch
 from torch import nn
 
 from offload_disk.plan import compiled_blocks, has_forward, modules_by_path
-from offload_disk.runtime.execution.binding import Site
+from offload_disk.runtime.execution.binding import GroupMember
 from offload_disk.runtime.execution.calls import Executor, Target
 from offload_disk.runtime.execution.interception import Interception, Stage
 from offload_disk.runtime.model import methods
 from offload_disk.runtime.model.component import Component
 from offload_disk.runtime.model.state_dict import state_dict
 from offload_disk.runtime.model.watch import COMPILED_CALL
-from offload_disk.runtime.torch_private import compiler_callback
+from offload_disk.torch_private import compiler_callback
 
 Place = tuple[dict[str, Any], str]
 _METHODS: dict[str, Callable[..., Any]] = {
@@ -39,8 +39,8 @@ class Hooks:
         self.component = component
         self.executor = executor
         self.owner = owner
-        self.travels = False  # whether each call reads or copies some weights
-        self._sites: Sequence[Site] = ()
+        self.transfers_weights = False  # whether each call reads or copies some weights
+        self._members: Sequence[GroupMember] = ()
         self._interceptions: dict[tuple[Stage, int], Interception] = {}  # outermost first
         self._methods: list[MethodHook] = []
         self._forwards: dict[int, ForwardHook] = {}
@@ -53,20 +53,20 @@ class Hooks:
 
     def intercept(self, stage: Stage, order: int, interception: Interception) -> None:
         self._interceptions = dict(sorted((self._interceptions | {(stage, order): interception}).items()))
-        self.follow(self._sites)
+        self.apply_plan(self._members)
 
-    def follow(self, sites: Sequence[Site]) -> None:
+    def apply_plan(self, members: Sequence[GroupMember]) -> None:
         """Hook these group members, the modules through which the model is entered, and those that are intercepted."""
-        root, self._sites = self.component.module, sites
+        root, self._members = self.component.module, members
         transport = self.executor.prefetcher.transport
         resident, reused = transport.resident_tier, self.component.reused.layers
-        self.travels = any(site.load.tier is not resident and site.path not in reused for site in sites)
+        self.transfers_weights = any(each.group.tier is not resident and each.path not in reused for each in members)
         graphs = compiled_blocks(root)
         compiled = {id(block) for block in graphs if vars(block).get(COMPILED_CALL)}
         in_graphs = {id(inner) for block in graphs for child in block.children() for inner in child.modules()}
-        with self.component.without_detours():
+        with self.component.without_temporary_wrappers():
             modules = modules_by_path(root)
-        wanted: dict[int, tuple[str, Site | None]] = {id(modules[site.path]): (site.path, site) for site in sites}
+        wanted: dict[int, tuple[str, GroupMember | None]] = {id(modules[m.path]): (m.path, m) for m in members}
         # A model is also entered through methods such as `decode`, which call its children.
         entries = {path: module for path, module in modules.items() if "." not in path and has_forward(module)}
         intercepted = {path for each in self._interceptions.values() for path in each.paths or () if path in modules}
@@ -76,7 +76,7 @@ class Hooks:
             outdated = key in compiled and vars(hook.module)[COMPILED_CALL] is not hook
             if key not in wanted or outdated or (key not in compiled and hook.name == COMPILED_CALL):
                 self._forwards.pop(key).remove(self._places(hook))
-        for key, (path, site) in wanted.items():
+        for key, (path, member) in wanted.items():
             if key not in self._forwards:
                 # A compiled block is hooked from outside, so that the compiler does not trace the hook.
                 hook = self._forwards[key] = ForwardHook(
@@ -88,7 +88,7 @@ class Hooks:
             for (stage, _), (interceptor, paths) in self._interceptions.items():
                 if paths is None or path in paths:
                     chains[stage].append(interceptor)
-            self._forwards[key].target = Target(self.component, path, site, path in entries, is_compiled, chains)
+            self._forwards[key].target = Target(self.component, path, member, path in entries, is_compiled, chains)
         if not self._methods:
             self._methods = [self._hook_method(root, name, function) for name, function in _METHODS.items()]
         hooked = {id(root): root} | {key: hook.module for key, hook in self._forwards.items()}
@@ -99,9 +99,9 @@ class Hooks:
 
     def close(self, remove: bool) -> None:
         """Unless they are removed, the hooks stay in place to refuse later calls."""
-        self._sites, self._interceptions, self.travels = (), {}, False
+        self._members, self._interceptions, self.transfers_weights = (), {}, False
         for hook in self._forwards.values():
-            hook.target = hook.target._replace(site=None, interceptors=((), (), ()))
+            hook.target = hook.target._replace(member=None, interceptors=((), (), ()))
         if remove:
             for wrapper in (*self._forwards.values(), *self._methods, *self._reducers.values()):
                 wrapper.remove(self._places(wrapper))
@@ -217,7 +217,7 @@ class ForwardHook(Wrapper):
     target: Target
 
     def remove(self, places: Sequence[Place]) -> None:
-        self.target = self.target._replace(site=None, interceptors=((), (), ()))
+        self.target = self.target._replace(member=None, interceptors=((), (), ()))
         super().remove(places)
 
     # The compiler skips these two frames and all that their three steps call, and compiles the wrapped `forward`.
@@ -235,7 +235,7 @@ class ForwardHook(Wrapper):
             with take(executor):
                 if executor is not hooks.executor:  # the model joined another session meanwhile
                     continue
-                calls = executor.turn.calls
+                calls = executor.lock.calls
                 call = calls.get(get_ident())
                 if stage is Stage.OUTSIDE and call is None and not compiling and (outside := executor.outside(self)):
                     return outside(*args, **kwargs)
@@ -251,5 +251,5 @@ class ForwardHook(Wrapper):
         return self.__wrapped__(*args, **kwargs)
 
 
-_STEPS = Executor.take_turn, Executor.enter, Executor.leave
+_STEPS = Executor.take_lock, Executor.enter, Executor.leave
 _HIDDEN_FROM_COMPILER = tuple(map(torch.compiler.disable, _STEPS))

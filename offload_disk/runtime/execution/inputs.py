@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from offload_disk.runtime.torch_private import tree_leaves, tree_map
+from offload_disk.torch_private import tree_leaves, tree_map
 
 
 def tensors_in(item: Any) -> Iterator[torch.Tensor]:

@@ -17,14 +17,14 @@ from offload_disk.runtime.model.repacking import Repacker
 from offload_disk.runtime.model.training import Training
 from offload_disk.runtime.model.watch import Watch
 from offload_disk.runtime.settings import ComponentSettings, Conventions
-from offload_disk.runtime.torch_private import DisableTorchFunctionSubclass
 from offload_disk.runtime.transfer.fetcher import Fetcher
 from offload_disk.runtime.transfer.streams import stream_module
 from offload_disk.runtime.weights import commits, spilling
-from offload_disk.runtime.weights.memory import CPU, plain_mode
 from offload_disk.runtime.weights.table import Weight, WeightTable
 from offload_disk.runtime.weights.value import Value
-from offload_disk.store import Extent, Store, bytes_of, phase_of
+from offload_disk.store import Extent, Store, alignment_offset_of, bytes_of
+from offload_disk.store.copies import CPU, normal_mode
+from offload_disk.torch_private import DisableTorchFunctionSubclass
 
 
 class Change(IntEnum):
@@ -100,7 +100,7 @@ class Component:
     def look_for_changes(self) -> None:
         """The cheap check before each call. If the model has changed, `may_have_changed` becomes true."""
         self.check_weights()
-        with self.without_detours():
+        with self.without_temporary_wrappers():
             changed = self._watch is None or self._watch.changed()
             if torch.is_grad_enabled():
                 changed |= self.training.look((self.take_inventory() if changed else self.inventory).parts)
@@ -115,10 +115,10 @@ class Component:
             return {part.weight for part in self.take_inventory().parts}
 
         def is_replaced(successor: object) -> bool:  # the last inventory may still list a replaced weight
-            return isinstance(successor, Weight) and successor.plain is None and successor not in held()
+            return isinstance(successor, Weight) and successor.materialized is None and successor not in held()
 
         spilling.leave_damaged_copies(self.table)
-        self.table.left_behind.check(is_replaced)
+        self.table.stale_aliases.check(is_replaced)
 
     def refresh(self) -> Change:
         """Take the inventory anew, and compare it with the plan's."""
@@ -150,12 +150,12 @@ class Component:
         structure = self.inventory.structure(), self._watch.structure()
         self._planned = self.table.moves, structure, self.inventory.extents()
 
-    def without_detours(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._watch is None else self._watch.without_detours()
+    def without_temporary_wrappers(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._watch is None else self._watch.without_temporary_wrappers()
 
     def begin_training(self) -> None:
         """Materialize the unfrozen parameters now. The next call plans for them."""
-        with plain_mode():
+        with normal_mode():
             if self.training.look(self.take_inventory().parts):
                 parts = [part for part in self.take_inventory().parts if part.name in self.training.names]
                 self._exchange(exchange.to_plain(parts, self.table.device))
@@ -190,10 +190,11 @@ class Component:
 
     def _value(self, part: Part, located: Extent | None) -> Value:
         tensor = part.tensor.detach()
-        if located is not None and (located.in_phase or self.table.device != CPU):  # or each use would copy it
-            return Value(located, phase_of(tensor))
+        offset = alignment_offset_of(tensor)
+        if located and (located.is_aligned_in_file or self.table.device != CPU):  # otherwise each use would copy it
+            return Value(located, offset)
         # A weight on a GPU goes from there to its tier directly, so that the model is never whole in RAM.
-        value = Value(Extent.of(tensor), phase_of(tensor)) if stream_module(tensor.device) else Value.of(tensor)
+        value = Value(Extent.of(tensor), offset) if stream_module(tensor.device) else Value.of(tensor)
         # A new plan may stream a weight that was persisted. If that is unchanged, it need not be written again.
         if (origin := self._origins.get((id(part.holder), part.key))) and origin.has_layout_of(value):
             with suppress(OffloadError):
@@ -246,7 +247,7 @@ class Component:
                 continue
             if value.in_checkpoint or self.store.originals.has_original(value.extent):
                 self._origins[id(part.holder), part.key] = value
-        return exchange.to_stand_ins(leaving) + plain
+        return exchange.to_offloaded(leaving) + plain
 
     def carry_out(self, prepared: exchange.Exchange) -> None:
         self.offloaded = True
@@ -268,12 +269,12 @@ class Component:
         spilling.leave_damaged_copies(self.table)
         self.inventory = self.take_inventory()
         self.training.look(self.parts)
-        with plain_mode():
+        with normal_mode():
             return exchange.to_plain(self.parts, CPU)
 
     def close(self, restored: exchange.Exchange | None) -> None:
         if restored is not None:
-            with plain_mode():
+            with normal_mode():
                 self._exchange(restored)
                 self._repacker.replace(self.inventory.outermost, CPU)
                 exchange.rewrap(self.inventory.wrappers, CPU)

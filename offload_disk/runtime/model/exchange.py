@@ -21,9 +21,13 @@ from offload_disk.errors import OffloadError
 from offload_disk.runtime.model.inventory import Kind, Part
 from offload_disk.runtime.tensors import swapping
 from offload_disk.runtime.tensors.bound import UNWATCHED, BoundBuffer, BoundParameter
-from offload_disk.runtime.tensors.stand_in import StandIn, given_attributes, stand_in_class
+from offload_disk.runtime.tensors.offloaded_tensor import OffloadedTensor, given_attributes, offloaded_class
 from offload_disk.runtime.tensors.wrappers import map_inner
-from offload_disk.runtime.torch_private import (
+from offload_disk.runtime.weights import reading
+from offload_disk.runtime.weights.table import Weight, WeightTable
+from offload_disk.store import is_borrowed
+from offload_disk.store.copies import copy_of, move
+from offload_disk.torch_private import (
     GRADIENT_HOOKS,
     DisableTorchFunctionSubclass,
     is_alias_of,
@@ -32,10 +36,6 @@ from offload_disk.runtime.torch_private import (
     set_data,
     tensor_use_count,
 )
-from offload_disk.runtime.weights import reading
-from offload_disk.runtime.weights.memory import copy_of, move
-from offload_disk.runtime.weights.table import Weight, WeightTable
-from offload_disk.store import is_borrowed
 
 
 class Replacement(NamedTuple):
@@ -48,18 +48,18 @@ Exchange = list[Replacement]
 """Preparing an exchange can fail and changes nothing. `carry_out` cannot fail."""
 
 
-def to_stand_ins(parts: Iterable[Part]) -> Exchange:
+def to_offloaded(parts: Iterable[Part]) -> Exchange:
     def make(same: list[Part]) -> Replacement:
         part = same[0]
         assert part.weight is not None
         packed = part.cls not in (BoundParameter, BoundBuffer, torch.Tensor)
-        stand_in = (stand_in_class(part.cls) if packed else StandIn).of(part.weight)
-        vars(stand_in).update(_attributes(part.tensor))
+        offloaded = (offloaded_class(part.cls) if packed else OffloadedTensor).of(part.weight)
+        vars(offloaded).update(_attributes(part.tensor))
         if part.cls is BoundParameter:
-            stand_in._is_param = True
-        return Replacement(same, stand_in.requires_grad_(part.tensor.requires_grad))
+            offloaded._is_param = True
+        return Replacement(same, offloaded.requires_grad_(part.tensor.requires_grad))
 
-    return _prepare((part for part in parts if not isinstance(part.tensor, StandIn)), make)
+    return _prepare((part for part in parts if not isinstance(part.tensor, OffloadedTensor)), make)
 
 
 def to_plain(parts: Iterable[Part], device: torch.device) -> Exchange:
@@ -68,10 +68,11 @@ def to_plain(parts: Iterable[Part], device: torch.device) -> Exchange:
 
     def make(same: list[Part]) -> Replacement:
         part, tensor = same[0], same[0].tensor
-        if isinstance(tensor, StandIn):
+        if isinstance(tensor, OffloadedTensor):
             if (weight := tensor._weight) not in memory:
-                memory[weight] = reading.copy(weight, device) if weight.plain is None else move(weight.plain, device)
-            return Replacement(same, tensor.dress(tensor.view_of(memory[weight]).detach()), memory[weight])
+                own = weight.materialized
+                memory[weight] = reading.copy(weight, device) if own is None else move(own, device)
+            return Replacement(same, tensor.with_metadata(tensor.view_of(memory[weight]).detach()), memory[weight])
         if part.kind is Kind.OPAQUE or tensor.layout != torch.strided:
             data = tensor.to(device)
             return Replacement(same, nn.Parameter(data, tensor.requires_grad) if part.cls is BoundParameter else data)
@@ -85,7 +86,7 @@ def to_plain(parts: Iterable[Part], device: torch.device) -> Exchange:
         return Replacement(same, plain)
 
     def must_change(part: Part) -> bool:
-        if isinstance(part.tensor, StandIn) or part.tensor.device != device:
+        if isinstance(part.tensor, OffloadedTensor) or part.tensor.device != device:
             return True
         with DisableTorchFunctionSubclass():
             return part.kind is not Kind.OPAQUE and is_borrowed(part.tensor) and not is_held(part.tensor)
@@ -117,7 +118,7 @@ def carry_out(exchange: Exchange, table: WeightTable, trained: Container[str] = 
                 if count is not None and _change_in_place(olds, index, count, exchange[index], in_training):
                     _watch_views(parts[0], new, olds[index], table)  # the swap has exchanged their contents
                     continue
-                if isinstance(new, StandIn):
+                if isinstance(new, OffloadedTensor):
                     staying += parts
                 if memory is None or memory.device == table.device:
                     continue
@@ -130,15 +131,16 @@ def carry_out(exchange: Exchange, table: WeightTable, trained: Container[str] = 
 def _link_views(replacement: Replacement, table: WeightTable) -> None:
     """Make the remaining views of an offloaded tensor use the memory of its plain replacement."""
     old, memory = replacement.parts[0].tensor, replacement.memory
-    if isinstance(old, StandIn) and memory is not None and memory.device == table.device:
-        old._table.make_plain(old._weight, memory)
+    if isinstance(old, OffloadedTensor) and memory is not None and memory.device == table.device:
+        old._table.materialize(old._weight, memory)
 
 
-def _watch_views(part: Part, left: torch.Tensor, new: torch.Tensor, table: WeightTable) -> None:
+def _watch_views(part: Part, old: torch.Tensor, new: torch.Tensor, table: WeightTable) -> None:
     """The views of a replaced plain tensor do not share memory with `new`. Record them as stale aliases."""
-    is_plain = not isinstance(left, StandIn) and part.kind is not Kind.OPAQUE and left.layout == torch.strided
-    if is_plain and left.device == new.device and (isinstance(new, StandIn) or not is_alias_of(left, new)):
-        table.left_behind.add(part.name, left, new._weight if isinstance(new, StandIn) else new.untyped_storage())
+    is_plain = not isinstance(old, OffloadedTensor) and part.kind is not Kind.OPAQUE and old.layout == torch.strided
+    if is_plain and old.device == new.device and (isinstance(new, OffloadedTensor) or not is_alias_of(old, new)):
+        successor = new._weight if isinstance(new, OffloadedTensor) else new.untyped_storage()
+        table.stale_aliases.add(part.name, old, successor)
 
 
 def _keeps_identity(part: Part, new: torch.Tensor) -> bool:

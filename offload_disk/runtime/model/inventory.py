@@ -13,11 +13,11 @@ from offload_disk.plan import modules_by_path
 from offload_disk.runtime.model.repacking import Repacker
 from offload_disk.runtime.settings import Conventions
 from offload_disk.runtime.tensors.bound import BoundBuffer, BoundParameter
+from offload_disk.runtime.tensors.offloaded_tensor import OffloadedTensor
 from offload_disk.runtime.tensors.snapshot import Snapshot
-from offload_disk.runtime.tensors.stand_in import StandIn
-from offload_disk.runtime.torch_private import DisableTorchFunctionSubclass
 from offload_disk.runtime.weights.table import Weight, WeightTable
 from offload_disk.store import Extent, is_borrowed, span
+from offload_disk.torch_private import DisableTorchFunctionSubclass
 
 _PLAIN = (torch.Tensor, nn.Parameter, BoundParameter, BoundBuffer, Snapshot)
 _LEAST_COMPANION = 4096
@@ -110,10 +110,10 @@ def take_inventory(
 
     def add(name: str, owner: nn.Module, holder: dict[str, Any], key: str, kind: Kind, cls: type[torch.Tensor]) -> None:
         tensor = holder[key]
-        if isinstance(tensor, StandIn):
+        if isinstance(tensor, OffloadedTensor):
             if tensor._weight.table is table:  # another model's offloaded tensor is in that model's inventory
                 cls = cls if tensor._original is nn.Parameter else tensor._original
-                kind = kind if tensor._weight.plain is None else Kind.FIXED
+                kind = kind if tensor._weight.materialized is None else Kind.FIXED
                 found.parts.append(Part(name, owner, holder, key, tensor, kind, cls, tensor._weight))
             return
         if tensor.is_meta:
@@ -153,9 +153,8 @@ def take_inventory(
                         kind = Kind.FIXED if adapters[id(tensor)] or table.device.type == "cpu" else Kind.PARKED
                     elif stays(name) or _never_streams(module, key):
                         kind = Kind.FIXED
-                    companions = (
-                        [] if type(tensor) in (*_PLAIN, StandIn) else list(conventions.companions(module, tensor))
-                    )
+                    is_packed = type(tensor) not in (*_PLAIN, OffloadedTensor)
+                    companions = list(conventions.companions(module, tensor)) if is_packed else []
                     add(name, module, holder, key, kind, cls)
                     for place, attribute in companions:
                         large = place[attribute].nbytes >= _LEAST_COMPANION or place[attribute].shape == tensor.shape

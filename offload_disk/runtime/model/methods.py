@@ -9,7 +9,7 @@ import torch
 from offload_disk.errors import OffloadError
 from offload_disk.runtime.model.component import Component
 from offload_disk.runtime.model.transaction import all_or_nothing
-from offload_disk.runtime.tensors.stand_in import StandIn
+from offload_disk.runtime.tensors.offloaded_tensor import OffloadedTensor
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
 Method = Callable[..., Any]
@@ -40,7 +40,7 @@ def load_state_dict(component: Component, planner: Planner, method: Method, *arg
             if table.refusal is not None and table.refusal is not earlier:
                 raise table.refusal from None  # torch has folded this error into a message of its own
             raise
-    table.left_behind.supersede(state)
+    table.stale_aliases.supersede(state)
     return result
 
 
@@ -86,7 +86,7 @@ def _drop(component: Component, planner: Planner, method: Method, fn: Convert, *
     """Handle `to("meta")`: read nothing, and leave a plain model without data."""
 
     def convert(tensor: torch.Tensor) -> torch.Tensor:
-        return fn(tensor._meta() if isinstance(tensor, StandIn) else tensor)
+        return fn(tensor._meta() if isinstance(tensor, OffloadedTensor) else tensor)
 
     with component.table.locked():
         if component.table.closed:

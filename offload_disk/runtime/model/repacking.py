@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from offload_disk.runtime.tensors.wrappers import inner_places, is_wrapper, map_inner
-from offload_disk.runtime.weights.memory import CPU
 from offload_disk.store import bytes_of
+from offload_disk.store.copies import CPU
 
 
 class Repacker:

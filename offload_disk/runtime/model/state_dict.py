@@ -10,13 +10,13 @@ import torch
 from offload_disk.runtime.model.component import Component
 from offload_disk.runtime.model.inventory import Inventory, Kind, place_of
 from offload_disk.runtime.tensors.bound import UNWATCHED
+from offload_disk.runtime.tensors.offloaded_tensor import OffloadedTensor
 from offload_disk.runtime.tensors.snapshot import Snapshot, take_read_only, take_snapshots
-from offload_disk.runtime.tensors.stand_in import StandIn
 from offload_disk.runtime.tensors.wrappers import inner_places, is_wrapper
-from offload_disk.runtime.weights.memory import CPU, copy_of, move, plain_mode
 from offload_disk.runtime.weights.table import Weight, WeightTable
 from offload_disk.runtime.weights.value import Value
 from offload_disk.store import bytes_of
+from offload_disk.store.copies import CPU, copy_of, move, normal_mode
 
 
 def state_dict(component: Component, session: object, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -31,17 +31,17 @@ def state_dict(component: Component, session: object, method: Callable[..., Any]
             state = method(*args, **kwargs)
         if keeps_vars:
             return state
-        weights = {name: item._weight for name, item in state.items() if isinstance(item, StandIn)}
+        weights = {name: item._weight for name, item in state.items() if isinstance(item, OffloadedTensor)}
         copies = _copy_plain_weights(state, inventory, table)
         take_snapshots(state)
         for weight, tensor in copies:  # from here on, a write to the snapshot reaches the model's tensor
-            weight.plain = tensor
+            weight.materialized = tensor
         for name, item in state.items():  # a quantizer's class cannot pass a write on
             if name in weights and not isinstance(item, Snapshot):
-                table.left_behind.add(name, item, weights[name])
+                table.stale_aliases.add(name, item, weights[name])
             if is_wrapper(item) and component.conventions.knows(type(item)):
                 for tensor in (item, *starmap(getattr, inner_places(item))):
-                    table.left_behind.add(name, tensor, component)
+                    table.stale_aliases.add(name, tensor, component)
         return state
 
 
@@ -52,7 +52,7 @@ def _inner_tensors_mapped(inventory: Inventory) -> Iterator[None]:
     inner = [part for part in inventory.parts if id(part.holder) in holders]
     try:
         for part in inner:
-            if isinstance(part.tensor, StandIn):
+            if isinstance(part.tensor, OffloadedTensor):
                 part.holder[part.key] = part.tensor.mapped()
         yield
     finally:
@@ -67,12 +67,13 @@ class _Copied(Weight):
 
     @property
     def generation(self) -> int:
-        return int(self.plain is not None and not torch.equal(bytes_of(self.plain).cpu(), self.value.extent.memory()))
+        tensor = self.materialized
+        return int(tensor is not None and not torch.equal(bytes_of(tensor).cpu(), self.extent.memory()))
 
     @generation.setter
     def generation(self, _: int) -> None:
-        if self.plain is not None:
-            self.value = _copy(self.plain)
+        if self.materialized is not None:
+            self.value = _copy(self.materialized)
 
 
 def _copy_plain_weights(state: dict[str, Any], inventory: Inventory, table: WeightTable) -> list[tuple[Weight, Any]]:
@@ -80,12 +81,12 @@ def _copy_plain_weights(state: dict[str, Any], inventory: Inventory, table: Weig
     parts = (part for part in inventory.parts if part.weight is None and part.cls in UNWATCHED)
     places = {part.place() for part in parts if part.kind is not Kind.OPAQUE and _has_bytes(part.tensor)}
     copies: dict[Any, tuple[Weight, torch.Tensor]] = {}
-    with plain_mode():
+    with normal_mode():
         for name, item in state.items():
             if type(item) is torch.Tensor and _has_bytes(item) and (place := place_of(item)) in places:
                 if place not in copies:
                     copies[place] = _Copied(table, name, _copy(item)), item
-                state[name] = StandIn.of(copies[place][0])
+                state[name] = OffloadedTensor.of(copies[place][0])
     return list(copies.values())
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from offload_disk.runtime.model.inventory import Kind, Part
 from offload_disk.runtime.tensors.bound import BoundParameter
-from offload_disk.runtime.torch_private import DisableTorchFunctionSubclass
+from offload_disk.torch_private import DisableTorchFunctionSubclass
 
 
 class Training:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from offload_disk.errors import OffloadError
-from offload_disk.runtime.tensors.stand_in import StandIn
+from offload_disk.runtime.tensors.offloaded_tensor import OffloadedTensor
 
 
 @contextmanager
@@ -17,7 +17,7 @@ def all_or_nothing(tensors: Iterable[tuple[torch.Tensor, bool]]) -> Iterator[Non
     Each tensor comes with whether the block writes it in place. The caller holds the session lock.
     """
     saved = [
-        _SavedStandIn(tensor, written) if isinstance(tensor, StandIn) else _SavedPlain(tensor, written)
+        _SavedOffloaded(tensor, written) if isinstance(tensor, OffloadedTensor) else _SavedPlain(tensor, written)
         for tensor, written in tensors
     ]
     try:
@@ -38,12 +38,12 @@ class _SavedPlain:
         self._tensor.data = self._data if self._copy is None else self._data.copy_(self._copy)
 
 
-class _SavedStandIn:
+class _SavedOffloaded:
     """Refers weakly to the weight, so that the files of replaced values can be deleted. They stay open for reading."""
 
-    def __init__(self, stand_in: StandIn, written: bool) -> None:
-        weight = stand_in._weight
-        self._stand_in, self._layout, self._weight = stand_in, stand_in._meta(), weakref.ref(weight)
+    def __init__(self, offloaded: OffloadedTensor, written: bool) -> None:
+        weight = offloaded._weight
+        self._offloaded, self._layout, self._weight = offloaded, offloaded._meta(), weakref.ref(weight)
         self._table, self._name, self._value = weight.table, weight.name, weight.value
         self._copy = weight.loaded.clone() if written and weight.loaded is not None else None
 
@@ -53,4 +53,4 @@ class _SavedStandIn:
             self._table.assign({weight: self._value}, written=True)
         if self._copy is not None and weight.loaded is not None:
             weight.loaded.copy_(self._copy)
-        self._stand_in.point_to(weight, self._layout)
+        self._offloaded.point_to(weight, self._layout)

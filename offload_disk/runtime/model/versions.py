@@ -7,11 +7,11 @@ import torch
 
 from offload_disk.runtime.model.component import Component
 from offload_disk.runtime.model.inventory import Kind, Part
-from offload_disk.runtime.tensors.stand_in import StandIn
-from offload_disk.runtime.torch_private import DisableTorchFunctionSubclass
+from offload_disk.runtime.tensors.offloaded_tensor import OffloadedTensor
 from offload_disk.runtime.weights import commits
 from offload_disk.runtime.weights.aliases import State
 from offload_disk.store import bytes_of
+from offload_disk.torch_private import DisableTorchFunctionSubclass
 
 
 class Version(NamedTuple):
@@ -40,7 +40,7 @@ def of_layer(component: Component, path: str) -> Version | None:
         tensor: Any = part.holder.get(part.key)
         if part.weight is not None:
             # While its group is bound, the module holds a loaded tensor with the offloaded one's attributes.
-            offloaded: Any = tensor if isinstance(tensor, StandIn) else part.tensor
+            offloaded: Any = tensor if isinstance(tensor, OffloadedTensor) else part.tensor
             if tensor is None or vars(tensor) is not vars(offloaded) or not offloaded._whole:
                 return None
             alias = aliases.get(offloaded._weight)
@@ -56,15 +56,15 @@ def _version(tensors: Iterable[tuple[Part, Any]]) -> Version:
     in_memory = []
     with DisableTorchFunctionSubclass():
         for part, tensor in tensors:
-            if isinstance(tensor, StandIn) and tensor._weight.plain is not None:
-                tensor = tensor._weight.plain
+            if isinstance(tensor, OffloadedTensor) and tensor._weight.materialized is not None:
+                tensor = tensor._weight.materialized
             if not isinstance(tensor, torch.Tensor):
                 stored.append(None)
-            elif isinstance(tensor, StandIn):
+            elif isinstance(tensor, OffloadedTensor):
                 value = tensor._weight.value
                 casts = value.casts and value.lossy_casts
                 held = part.holder[part.key]  # a cast of a bound weight shows only here
-                stored.append((value.content, casts, value.phase, held.dtype, held.requires_grad))
+                stored.append((value.content, casts, value.alignment_offset, held.dtype, held.requires_grad))
             elif part.kind is Kind.OPAQUE or tensor.layout != torch.strided or tensor.is_meta:
                 stored.append((id(tensor), 0 if tensor.is_inference() else tensor._version))
             else:

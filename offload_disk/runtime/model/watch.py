@@ -31,7 +31,7 @@ class Watch:
         return [*map(id, self._attributes), *self._compiled()]
 
     @contextmanager
-    def without_detours(self) -> Iterator[None]:
+    def without_temporary_wrappers(self) -> Iterator[None]:
         """In the block, the model has the children that it has between calls.
 
         cache-dit replaces a model's lists of blocks with one module that holds them and the model, and puts them back

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from offload_disk.errors import OffloadError
-from offload_disk.runtime.torch_private import (
+from offload_disk.torch_private import (
     DisableTorchFunctionSubclass,
     any_autocast,
     has_storage,
@@ -31,13 +31,13 @@ class _Streamed(torch.autograd.Function):
     """Links a loaded weight to its offloaded tensor. As a leaf it would stay in the graph, and hold its slot."""
 
     @staticmethod
-    def forward(ctx: Any, stand_in: torch.Tensor, make: Reload) -> torch.Tensor:
-        ctx.weight = stand_in._weight  # type: ignore[attr-defined]
+    def forward(ctx: Any, offloaded: torch.Tensor, make: Reload) -> torch.Tensor:
+        ctx.weight = offloaded._weight  # type: ignore[attr-defined]
         return make()
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> Any:
-        if (weight := ctx.weight).plain is not None:
+        if (weight := ctx.weight).materialized is not None:
             return grads[0], None
         raise OffloadError(
             f"Backward asked for the gradient of {weight.name}, which is streamed and cannot be trained. "
@@ -45,12 +45,12 @@ class _Streamed(torch.autograd.Function):
         )
 
 
-def as_used(stand_in: torch.Tensor, loaded: torch.Tensor, cls: type[torch.Tensor]) -> torch.Tensor:
+def as_used(offloaded: torch.Tensor, loaded: torch.Tensor, cls: type[torch.Tensor]) -> torch.Tensor:
     """`loaded` as a `cls` with the offloaded tensor's `requires_grad`, which selects kernels even without grad mode."""
     with DisableTorchFunctionSubclass():
-        if stand_in.requires_grad and torch.is_grad_enabled():
-            return _Streamed.apply(stand_in, lambda: make_subclass(cls, loaded, False))
-        return make_subclass(cls, loaded, stand_in.requires_grad)
+        if offloaded.requires_grad and torch.is_grad_enabled():
+            return _Streamed.apply(offloaded, lambda: make_subclass(cls, loaded, False))
+        return make_subclass(cls, loaded, offloaded.requires_grad)
 
 
 def forget_autocast_copies() -> None:

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from offload_disk.runtime.tensors.stand_in import StandIn, given_attributes
-from offload_disk.runtime.torch_private import is_alias_of, no_torch_function, set_data
+from offload_disk.runtime.tensors.offloaded_tensor import OffloadedTensor, given_attributes
 from offload_disk.runtime.weights.writing import is_same
+from offload_disk.torch_private import is_alias_of, no_torch_function, set_data
 
 _VIEW_METHODS = (
     "__getitem__", "as_strided", "chunk", "detach", "diagonal", "expand", "flatten", "movedim", "narrow", "permute",
@@ -37,7 +37,7 @@ class BoundTensor(torch.Tensor):
     def data(self, new: torch.Tensor) -> None:
         if new is self:
             return
-        if isinstance(new, StandIn):
+        if isinstance(new, OffloadedTensor):
             new = new.fetch()
         if is_same(self, new):
             return

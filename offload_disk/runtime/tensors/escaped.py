@@ -10,15 +10,15 @@ import time
 import torch
 
 from offload_disk.runtime.tensors.bound import BoundTensor
-from offload_disk.runtime.tensors.stand_in import StandIn
+from offload_disk.runtime.tensors.offloaded_tensor import OffloadedTensor
 from offload_disk.runtime.tensors.swapping import idle_counts, others_may_compute, swap
-from offload_disk.runtime.torch_private import tensor_use_count
+from offload_disk.torch_private import tensor_use_count
 
 _PAUSE_AFTER_A_FAILED_SEARCH = 20  # times as long as the search took
 _next_search = 0.0
 
 
-def turn_into_stand_ins(tensors: list[torch.Tensor], stand_ins: list[StandIn]) -> None:
+def swap_for_offloaded(tensors: list[torch.Tensor], offloaded_tensors: list[OffloadedTensor]) -> None:
     """Swap those `tensors` that are referenced from outside this list. No module holds any of them any more."""
     global _next_search
     indices = [index for index, count in enumerate(map(sys.getrefcount, tensors)) if count > 2]
@@ -30,9 +30,9 @@ def turn_into_stand_ins(tensors: list[torch.Tensor], stand_ins: list[StandIn]) -
     if None in counts:
         _next_search = time.monotonic() + _PAUSE_AFTER_A_FAILED_SEARCH * (time.monotonic() - start)
     for at, (index, count) in enumerate(zip(indices, counts, strict=True)):
-        stand_in = stand_ins[index]
-        twin = StandIn.of(stand_in._weight, stand_in._meta()).requires_grad_(escaped[at].requires_grad)
-        twin.__dict__ = stand_in.__dict__
+        offloaded = offloaded_tensors[index]
+        twin = OffloadedTensor.of(offloaded._weight, offloaded._meta()).requires_grad_(escaped[at].requires_grad)
+        twin.__dict__ = offloaded.__dict__
         if count is not None:
             swap(escaped, at, count, twin)
 

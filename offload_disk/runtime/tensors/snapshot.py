@@ -13,21 +13,20 @@ from weakref import WeakValueDictionary
 import torch
 
 from offload_disk.errors import OffloadError
-from offload_disk.runtime.tensors import savers
-from offload_disk.runtime.tensors.operators import may_write
-from offload_disk.runtime.tensors.stand_in import StandIn
+from offload_disk.operators import may_write
+from offload_disk.runtime.tensors.offloaded_tensor import OffloadedTensor
 from offload_disk.runtime.tensors.wrappers import is_wrapper
-from offload_disk.runtime.torch_private import (
+from offload_disk.runtime.weights import commits, reading
+from offload_disk.runtime.weights.table import Weight
+from offload_disk.store import checked, mapping_of, savers
+from offload_disk.store.copies import CPU, copy_of, normal_mode, reading_of
+from offload_disk.torch_private import (
     DisableTorchFunctionSubclass,
     is_alias_of,
     set_data,
     tree_leaves,
     tree_map_only,
 )
-from offload_disk.runtime.weights import commits, reading
-from offload_disk.runtime.weights.memory import CPU, copy_of, plain_mode, reading_of
-from offload_disk.runtime.weights.table import Weight
-from offload_disk.store import checked, mapping_of
 
 
 @dataclass(eq=False)
@@ -41,14 +40,14 @@ class _Origin:
 
     def own_memory(self) -> None:
         if self.borrowed:
-            with plain_mode(), DisableTorchFunctionSubclass():
+            with normal_mode(), DisableTorchFunctionSubclass():
                 storage = copy_of(self.base).untyped_storage()
                 for old in (*(s for s in self.snapshots.values() if is_alias_of(s, self.base)), self.base):
                     set_data(old, old.new_empty(0).set_(storage, old.storage_offset(), old.shape, old.stride()))
             self.borrowed = False
 
     def pass_on_write(self) -> None:
-        if self.base._version == self.version or (self.weight.table.closed and self.weight.plain is None):
+        if self.base._version == self.version or (self.weight.table.closed and self.weight.materialized is None):
             return
         self.version = self.base._version
         weight, table = self.weight, self.weight.table
@@ -56,14 +55,14 @@ class _Origin:
             commits.take_writes(table, [weight])
             if weight.generation != self.generation:
                 raise OffloadError(f"{weight.name} has changed since this state_dict was taken. Take a new one.")
-            StandIn.of(weight).copy_(self.base)
+            OffloadedTensor.of(weight).copy_(self.base)
             commits.take_writes(table, [weight])
             self.generation = weight.generation
 
 
 class Snapshot(torch.Tensor):
     _origin: _Origin
-    _precedes_stand_ins = True
+    _precedes_offloaded = True
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -78,12 +77,12 @@ class Snapshot(torch.Tensor):
 
         for origin in _origins(args[:1], kwargs) if may_write(func, kwargs) else ():
             origin.own_memory()
-        if stand_ins := [other for other in types if issubclass(other, StandIn)]:
+        if offloaded_tensors := [other for other in types if issubclass(other, OffloadedTensor)]:
             # An offloaded weight would store its input before the mapping is checked, so it gets checked copies.
             if may_write(func, kwargs):
                 args = (*args[:1], *tree_map_only(Snapshot, Snapshot._checked_copy, tuple(args[1:])))
             with checked(mapping_of(origin.base) for origin in origins):
-                result = stand_ins[0].__torch_function__(func, stand_ins, args, kwargs)
+                result = offloaded_tensors[0].__torch_function__(func, offloaded_tensors, args, kwargs)
         else:
             with checked(mapping_of(origin.base) for origin in origins), DisableTorchFunctionSubclass():
                 result = func(*args, **kwargs)
@@ -148,9 +147,9 @@ def take_snapshots(state: dict[str, Any]) -> None:
     """Replace the offloaded tensors in a `state_dict` with snapshots. Tied weights share memory, as savers expect."""
     origins: dict[Weight, _Origin] = {}
     plain_only = any(map(is_wrapper, state.values()))  # the savers of wrapper tensors refuse other subclasses
-    with plain_mode():
+    with normal_mode():
         for name, item in state.items():
-            if not isinstance(item, StandIn):
+            if not isinstance(item, OffloadedTensor):
                 continue
             weight = item._weight
             if weight not in origins:
@@ -159,7 +158,7 @@ def take_snapshots(state: dict[str, Any]) -> None:
                 weight.table.share(weight, origins[weight])
             tensor = item.view_of(origins[weight].base)
             if item._original is not torch.nn.Parameter:
-                state[name] = item.dress(tensor)
+                state[name] = item.with_metadata(tensor)
             else:
                 state[name] = _read_only(tensor) if plain_only else _snapshot(tensor, origins[weight])
 
@@ -167,9 +166,9 @@ def take_snapshots(state: dict[str, Any]) -> None:
 def take_read_only(state: dict[str, Any]) -> dict[str, Any]:
     """Like `take_snapshots`, for a signal handler that may change none of the runtime's state."""
     mapped = cache(reading.mapped)
-    with plain_mode():
+    with normal_mode():
         for name, item in state.items():
-            if isinstance(item, StandIn):
+            if isinstance(item, OffloadedTensor):
                 state[name] = _read_only(item.view_of(mapped(item._weight)))
             elif isinstance(item, torch.Tensor) and item.layout == torch.strided:
                 state[name] = _read_only(item.to(CPU, copy=True))

@@ -20,8 +20,8 @@ from typing import Any
 
 import torch
 
-from offload_disk.runtime.torch_private import swap_implementations, tensor_use_count
 from offload_disk.threads import BackgroundThread
+from offload_disk.torch_private import swap_implementations, tensor_use_count
 
 _FEW = 16  # for more tensors, one pass over the whole heap is faster than `gc.get_referrers`
 _LIBRARIES = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, "<frozen ")

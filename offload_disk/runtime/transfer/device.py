@@ -14,17 +14,17 @@ import torch
 
 from offload_disk.alignment import align_up
 from offload_disk.errors import Fallbacks
+from offload_disk.interrupts import uninterrupted
 from offload_disk.io import Batch, Engine
 from offload_disk.plan import Footprint, Plan, Tier
-from offload_disk.runtime.counters import Counters, Moment
-from offload_disk.runtime.interrupts import uninterrupted
-from offload_disk.runtime.transfer.layout import DEVICE_ALIGNMENT, Chunk, GroupLayout
-from offload_disk.runtime.transfer.load import Load
+from offload_disk.runtime.counters import Counters
+from offload_disk.runtime.transfer.group import TransferGroup
 from offload_disk.runtime.transfer.ring import Views
 from offload_disk.runtime.transfer.streams import StreamDevice
 from offload_disk.runtime.transfer.transport import Transport
 from offload_disk.runtime.transfer.workers import DeviceCopy, DeviceTransfer, HostCopy, Workers
 from offload_disk.store import Extent, Memory
+from offload_disk.store.group_layout import DEVICE_ALIGNMENT, Chunk, GroupLayout
 
 _DEFAULT_CHUNK = 32 << 20
 
@@ -45,10 +45,10 @@ class DeviceTransport(Transport[DeviceTransfer]):
         self._chunk_bytes = _DEFAULT_CHUNK
         self._workers: Workers | None = None
         self._arena: torch.Tensor | None = None
-        self._chunks: dict[Load, list[tuple[Chunk, Batch | None]]] = self._new_cache()
-        self._host_copies: dict[Load, HostCopy] = self._new_cache()
-        self._device_copies: dict[Load, DeviceCopy] = self._new_cache()
-        self._unfilled: dict[Load, torch.Tensor] = self._new_cache()  # allocated for residents not yet started
+        self._chunks: dict[TransferGroup, list[tuple[Chunk, Batch | None]]] = self._new_cache()
+        self._host_copies: dict[TransferGroup, HostCopy] = self._new_cache()
+        self._device_copies: dict[TransferGroup, DeviceCopy] = self._new_cache()
+        self._unfilled: dict[TransferGroup, torch.Tensor] = self._new_cache()  # allocated for residents not yet started
         self._unplaced: deque[DeviceTransfer] = deque()
         self._under_way: set[DeviceTransfer] = set()
         self._last_use: dict[Any, Any] = {}  # compute stream -> the event after its last kernel on a slot
@@ -73,25 +73,22 @@ class DeviceTransport(Transport[DeviceTransfer]):
             at += length
         return moves
 
-    def now(self) -> Moment:
-        return self.streams.timestamp()
-
     @property
     def backed_up(self) -> bool:
         return bool(self._unplaced)
 
-    def follow(self, plan: Plan, loads: set[Load]) -> None:
+    def apply_plan(self, plan: Plan, groups: set[TransferGroup]) -> None:
         staging = (plan.staging_bytes, plan.chunk_bytes or _DEFAULT_CHUNK)
         if staging != (self._staging_bytes, self._chunk_bytes):
             self.drop_slots()
             self._chunks.clear()
             self._staging_bytes, self._chunk_bytes = staging
-        super().follow(plan, loads)
+        super().apply_plan(plan, groups)
 
-    def forget(self, loads: set[Load]) -> None:
-        if loads:
+    def forget(self, groups: set[TransferGroup]) -> None:
+        if groups:
             self._quiesce()
-        super().forget(loads)
+        super().forget(groups)
 
     def drop_slots(self) -> None:
         self._quiesce()
@@ -104,12 +101,12 @@ class DeviceTransport(Transport[DeviceTransfer]):
     def allocate_planned(self) -> None:
         """Allocate the plan's device memory now. During a call that would split segments that activations need."""
         self._allocate_arena()
-        started = {transfer.load for transfer in self._under_way if transfer.target is not None}
-        for load in self.loads - self.residents.keys() - self._unfilled.keys() - started:
-            if load.packed:
-                self._device_copy(load)
-            elif load.tier is Tier.DEVICE:
-                self._unfilled[load] = self._allocate(self.footprint(load.layout).slot)
+        started = {transfer.group for transfer in self._under_way if transfer.target is not None}
+        for group in self.groups - self.residents.keys() - self._unfilled.keys() - started:
+            if group.packed:
+                self._device_copy(group)
+            elif group.tier is Tier.DEVICE:
+                self._unfilled[group] = self._allocate(self.footprint(group.layout).slot)
 
     @contextmanager
     def room_for_staging(self, plan: Plan, pinned: Iterable[Extent]) -> Iterator[None]:
@@ -124,30 +121,30 @@ class DeviceTransport(Transport[DeviceTransfer]):
             with uninterrupted():  # it is unpinned by a finalizer
                 room.clear()
 
-    def start(self, load: Load, needed: bool) -> DeviceTransfer | None:
+    def start(self, group: TransferGroup, needed: bool) -> DeviceTransfer | None:
         self._place_waiting()
         # Reads may run ahead of the device slots as far as the staging has room. A group in RAM needs no staging.
-        waiting = sum(each.layout.device_bytes for each in self._unplaced if each.load.tier is not Tier.HOST)
+        waiting = sum(each.layout.device_bytes for each in self._unplaced if each.group.tier is not Tier.HOST)
         if not needed and self._unplaced and waiting >= self._staging_bytes:
             return None
         if self._workers is None:
             staging = self._allocate_staging() if self._staging_bytes else None
             with uninterrupted():  # Ctrl-C inside `Thread.start` would lose the thread
                 self._workers = Workers(self.streams, self.engine, self.counters, staging)
-        if load not in self._chunks:
-            chunks = load.layout.chunks(self._chunk_bytes)
-            self._chunks[load] = [(c, self.engine.prepare(c.segments) if c.segments else None) for c in chunks]
-        transfer = DeviceTransfer(load, chunks=self._chunks[load])
-        if load.tier is Tier.HOST and load.layout.image_bytes:
-            transfer.host_copy = self._host_copies.setdefault(load, HostCopy(self.pin_residents))
+        if group not in self._chunks:
+            chunks = group.layout.chunks(self._chunk_bytes)
+            self._chunks[group] = [(c, self.engine.prepare(c.segments) if c.segments else None) for c in chunks]
+        transfer = DeviceTransfer(group, chunks=self._chunks[group])
+        if group.tier is Tier.HOST and group.layout.image_bytes:
+            transfer.host_copy = self._host_copies.setdefault(group, HostCopy(self.pin_residents))
             transfer.first_read = not transfer.host_copy.filled
-        if load.layout.compressed:
-            transfer.decoding = self._decoding(load, load.layout.device_unpacking)
-        if load.packed:
-            transfer.device_copy = self._device_copy(load)
+        if group.layout.compressed:
+            transfer.decoding = self._decoding(group, group.layout.device_unpacking)
+        if group.packed:
+            transfer.device_copy = self._device_copy(group)
             transfer.first_read = not transfer.device_copy.filled
             transfer.chunks = transfer.chunks if transfer.first_read else ()
-        transfer.direct = self._is_direct(load)
+        transfer.direct = self._is_direct(group)
         self._unplaced.append(transfer)
         self._under_way = {other for other in self._under_way if not other.issued.is_set} | {transfer}
         self._workers.send(transfer)
@@ -164,7 +161,7 @@ class DeviceTransport(Transport[DeviceTransfer]):
             if transfer.error is not None:
                 raise transfer.error
             transfer.tickets.clear()
-            views = self._arrive(transfer)
+            views = self._mark_ready(transfer)
         self.streams.wait_copied(transfer.ready)
         return views
 
@@ -184,12 +181,12 @@ class DeviceTransport(Transport[DeviceTransfer]):
         self._give_back_range(transfer)
         self._place_waiting(speculative=True)
 
-    def _device_copy(self, load: Load) -> DeviceCopy:
-        if load not in self._device_copies:
-            self._device_copies[load] = DeviceCopy(self._allocate(load.layout.device_bytes))
-        return self._device_copies[load]
+    def _device_copy(self, group: TransferGroup) -> DeviceCopy:
+        if group not in self._device_copies:
+            self._device_copies[group] = DeviceCopy(self._allocate(group.layout.device_bytes))
+        return self._device_copies[group]
 
-    def _is_direct(self, load: Load) -> bool:
+    def _is_direct(self, group: TransferGroup) -> bool:
         """Whether the group is read from its file straight into its slot."""
         return False
 
@@ -205,25 +202,25 @@ class DeviceTransport(Transport[DeviceTransfer]):
         # During cleanup it is `speculative`, and allocates nothing, since that could fail.
         while self._unplaced:
             transfer = self._unplaced[0]
-            if speculative and (self.stays(transfer.load) or self._arena is None):
+            if speculative and (self.stays(transfer.group) or self._arena is None):
                 return
             if not self._place(transfer, needed=False):
                 return
             self._unplaced.popleft()
 
     def _place(self, transfer: DeviceTransfer, needed: bool) -> bool:
-        load = transfer.load
-        length = self.footprint(load.layout).slot if transfer.direct or transfer.decoding else load.layout.device_bytes
-        if not self.stays(load):
+        group, layout = transfer.group, transfer.layout
+        length = self.footprint(layout).slot if transfer.direct or transfer.decoding else layout.device_bytes
+        if not self.stays(group):
             if self.ring.collect():
                 self._mark_use()  # whoever held the range may have queued kernels on it
             self._allocate_arena()
-            transfer.at = self._take_range(load, length, needed)
+            transfer.at = self._take_range(group, length, needed)
             if transfer.at is None and not needed:
                 return False
             if transfer.at is None:
-                self._note_overflow(load)
-        transfer.target = self._unfilled.pop(load, None) if transfer.at is None else self._arena
+                self._note_overflow(group)
+        transfer.target = self._unfilled.pop(group, None) if transfer.at is None else self._arena
         if transfer.target is None:
             transfer.target = self._allocate(length)
         transfer.free = tuple(self._last_use.values())

@@ -8,21 +8,21 @@ from typing import Any
 import torch
 
 from offload_disk.errors import Fallbacks
+from offload_disk.interrupts import uninterrupted
 from offload_disk.io import Engine
 from offload_disk.plan import Plan, Tier
 from offload_disk.runtime.counters import Counters
-from offload_disk.runtime.interrupts import uninterrupted
-from offload_disk.runtime.torch_private import in_backward
+from offload_disk.runtime.lock import SessionLock
 from offload_disk.runtime.transfer import streams
 from offload_disk.runtime.transfer.device import DeviceTransport
 from offload_disk.runtime.transfer.gds import GdsTransport
-from offload_disk.runtime.transfer.layout import GroupLayout
-from offload_disk.runtime.transfer.load import Load
+from offload_disk.runtime.transfer.group import TransferGroup
 from offload_disk.runtime.transfer.mapped import MappedTransport
 from offload_disk.runtime.transfer.prefetcher import Prefetcher
 from offload_disk.runtime.transfer.transport import Transport
-from offload_disk.runtime.turn import Turn
 from offload_disk.store import Extent, Memory
+from offload_disk.store.group_layout import GroupLayout
+from offload_disk.torch_private import in_backward
 
 
 class Fetcher:
@@ -32,11 +32,11 @@ class Fetcher:
         self.device = device
         self.fallbacks = fallbacks
         self.counters = Counters()
-        self.turn = Turn()
+        self.lock = SessionLock()
         self._start_transport(engine, pin_residents)
-        self.prefetcher = Prefetcher(self.transport, self.turn)
+        self.prefetcher = Prefetcher(self.transport, self.lock)
         self._finalizer = weakref.finalize(self, _shut_down, self.prefetcher, True)
-        self._residents: dict[Extent, Load] = {}
+        self._residents: dict[Extent, TransferGroup] = {}
         self._tolerated_bytes = 0  # on the device: the plan's, and one more slot
         self._has_run = False  # since the memory was last freed
 
@@ -44,8 +44,8 @@ class Fetcher:
 
     def peek(self, extent: Extent) -> torch.Tensor | None:
         """The stored tensor, if it is available without waiting."""
-        if (load := self._residents.get(extent)) and (transfer := self.transport.residents.get(load)):
-            return self.transport.wait(transfer).tensors[load.layout.index[extent]]
+        if (group := self._residents.get(extent)) and (transfer := self.transport.residents.get(group)):
+            return self.transport.wait(transfer).tensors[group.layout.index[extent]]
         if isinstance(extent.source, Memory) and self.streams is None:
             with torch.inference_mode(False):
                 return extent.view(extent.source.data, extent.offset)
@@ -57,7 +57,7 @@ class Fetcher:
 
     def is_worth_learning(self, small: bool) -> bool:
         """Whether a read outside a `forward` is likely to recur. A sweep over an idle model, such as a save, is not."""
-        return bool(self.turn.calls) or in_backward() or (self._has_run and small)
+        return bool(self.lock.calls) or in_backward() or (self._has_run and small)
 
     def count_outside_plan(self, copy: torch.Tensor) -> bool:
         """Count a copy on the device while it lives. Returns whether the plan is now exceeded by more than a slot."""
@@ -67,20 +67,20 @@ class Fetcher:
 
     def carries(self, key: Hashable, extent: Extent) -> bool:
         """Whether the group of the use named `key` contains the extent."""
-        return (load := self.prefetcher.loads.get(key)) is not None and extent in load.layout.index
+        return (group := self.prefetcher.groups.get(key)) is not None and extent in group.layout.index
 
     @contextmanager
     def borrow(self, key: Hashable, extent: Extent) -> Iterator[torch.Tensor]:
         """Yields the stored tensor. The read counts as the use named `key`, so it is prefetched if it recurs."""
         if not self.carries(key, extent):
-            self.transport.loads.add(load := Load(str(key), GroupLayout([extent]), Tier.DISK, planned=False))
-            self.prefetcher.loads[key] = load
-        load = self.prefetcher.loads[key]
-        transfer, views = self.turn.change(self.prefetcher.acquire, key, load)
+            self.transport.groups.add(group := TransferGroup(str(key), GroupLayout([extent]), Tier.DISK, planned=False))
+            self.prefetcher.groups[key] = group
+        group = self.prefetcher.groups[key]
+        transfer, views = self.lock.change(self.prefetcher.acquire, key, group)
         try:
-            yield views.tensors[load.layout.index[extent]]
+            yield views.tensors[group.layout.index[extent]]
         finally:
-            self.turn.change(self.prefetcher.release, transfer)
+            self.lock.change(self.prefetcher.release, transfer)
 
     # For the session
 
@@ -88,15 +88,15 @@ class Fetcher:
         self.prefetcher.recover()
         self._has_run = True
 
-    def follow(self, plan: Plan, loads: Mapping[Hashable, Load], seed: Mapping[Hashable, Hashable]) -> None:
+    def apply_plan(self, plan: Plan, groups: Mapping[Hashable, TransferGroup], seed: Mapping[Hashable, Any]) -> None:
         """Adopt a new plan. The groups that `borrow` made stay, as long as their weight has not moved."""
-        live = {extent for load in loads.values() for extent in load.layout.extents}
-        reads = {key: load for key, load in self.prefetcher.loads.items() if not load.planned}
-        loads = {**loads, **{key: load for key, load in reads.items() if load.layout.extents[0] in live}}
-        self.prefetcher.follow(loads, seed)
-        self.transport.follow(plan, set(loads.values()))
-        resting = (load for load in loads.values() if load.tier is not Tier.DISK)
-        self._residents = {extent: load for load in resting for extent in load.layout.extents}
+        live = {extent for group in groups.values() for extent in group.layout.extents}
+        reads = {key: group for key, group in self.prefetcher.groups.items() if not group.planned}
+        groups = {**groups, **{key: group for key, group in reads.items() if group.layout.extents[0] in live}}
+        self.prefetcher.apply_plan(groups, seed)
+        self.transport.apply_plan(plan, set(groups.values()))
+        resting = (group for group in groups.values() if group.tier is not Tier.DISK)
+        self._residents = {extent: group for group in resting for extent in group.layout.extents}
         self._tolerated_bytes = plan.device_bytes + plan.slot_bytes
 
     def release(self) -> None:
@@ -116,7 +116,7 @@ class Fetcher:
 
     def close(self) -> None:
         self._finalizer()
-        self._residents, self.prefetcher.loads = {}, {}
+        self._residents, self.prefetcher.groups = {}, {}
 
     def after_fork(self, usable: bool) -> None:
         """The child has none of the parent's threads, requests or page-locked buffers."""
@@ -140,6 +140,6 @@ def _shut_down(prefetcher: Prefetcher, close_engine: bool) -> None:
     prefetcher.reset()
     transport = prefetcher.transport
     transport.release()
-    transport.loads = set()
+    transport.groups = set()
     if close_engine:
         transport.engine.close()

@@ -13,10 +13,10 @@ import torch
 from offload_disk.alignment import BLOCK
 from offload_disk.plan import Footprint, Plan, Tier
 from offload_disk.runtime.transfer.device import DeviceTransport
-from offload_disk.runtime.transfer.layout import GroupLayout
-from offload_disk.runtime.transfer.load import Load
+from offload_disk.runtime.transfer.group import TransferGroup
 from offload_disk.runtime.transfer.workers import DeviceTransfer
 from offload_disk.store import Extent
+from offload_disk.store.group_layout import GroupLayout
 
 
 class GdsTransport(DeviceTransport):
@@ -36,8 +36,8 @@ class GdsTransport(DeviceTransport):
         while self._registered:
             self.engine.unregister(self._registered.pop())
 
-    def _is_direct(self, load: Load) -> bool:
-        return load.tier is Tier.DISK and load.planned and load.layout.is_device_image
+    def _is_direct(self, group: TransferGroup) -> bool:
+        return group.tier is Tier.DISK and group.planned and group.layout.is_device_image
 
     def _is_refilled_in_order(self, transfer: DeviceTransfer) -> bool:
         return False

@@ -12,16 +12,16 @@ import torch
 
 from offload_disk.alignment import align_up
 from offload_disk.errors import Fallbacks
+from offload_disk.interrupts import uninterrupted
 from offload_disk.io import Batch, Engine, host_buffer
 from offload_disk.plan import Footprint, Tier
 from offload_disk.runtime.counters import Counters
-from offload_disk.runtime.interrupts import uninterrupted
+from offload_disk.runtime.transfer.group import TransferGroup
 from offload_disk.runtime.transfer.host_transfer import DecodedTransfer, HostTransfer
-from offload_disk.runtime.transfer.layout import GroupLayout
-from offload_disk.runtime.transfer.load import Load
 from offload_disk.runtime.transfer.ring import Views
 from offload_disk.runtime.transfer.transport import Transport
 from offload_disk.store import Extent, Memory, is_borrowed
+from offload_disk.store.group_layout import GroupLayout
 from offload_disk.threads import JobThread
 
 
@@ -31,35 +31,35 @@ class HostTransport(Transport[HostTransfer]):
     def __init__(self, engine: Engine, counters: Counters, fallbacks: Fallbacks, pin_residents: bool = True) -> None:
         super().__init__(engine, counters, fallbacks, pin_residents)
         self._arena: torch.Tensor | None = None
-        self._batches: dict[Load, list[Batch]] = self._new_cache()  # the prepared reads, one batch for each wave
-        self._images: dict[Load, torch.Tensor] = self._new_cache()  # the bytes of packed groups, once read
+        self._batches: dict[TransferGroup, list[Batch]] = self._new_cache()  # the prepared reads of each wave
+        self._images: dict[TransferGroup, torch.Tensor] = self._new_cache()  # the bytes of packed groups, once read
         self._decoding_thread: JobThread | None = None
-        self._was_cached: dict[Load, bool] = self._new_cache()
+        self._was_cached: dict[TransferGroup, bool] = self._new_cache()
         self._last_was_cached = False
 
-    def start(self, load: Load, needed: bool) -> HostTransfer | None:
-        nbytes = _slot_bytes(load.layout)
+    def start(self, group: TransferGroup, needed: bool) -> HostTransfer | None:
+        nbytes = _slot_bytes(group.layout)
         if not nbytes:
-            return HostTransfer(load)
-        if self.stays(load):
-            return self._read(load, self._allocate(nbytes, self.pin_residents), None, load.layout.cached())
+            return HostTransfer(group)
+        if self.stays(group):
+            return self._read(group, self._allocate(nbytes, self.pin_residents), None, group.layout.cached())
         self.ring.collect()
-        at = self._take_range(load, nbytes, needed)
+        at = self._take_range(group, nbytes, needed)
         if at is None and not needed:
             return None
-        return self._stream(load, at, load not in self._images and self._is_cached(load))
+        return self._stream(group, at, group not in self._images and self._is_cached(group))
 
     def wait(self, transfer: HostTransfer) -> Views:
         if transfer.views is not None:
             return transfer.views
         transfer.wait()
-        load, tickets = transfer.load, transfer.tickets
+        group, tickets = transfer.group, transfer.tickets
         if tickets:
-            self.counters.add_read(load.name, tickets[0].started, tickets[-1].finished, load.layout.image_bytes)
-        if load.packed and isinstance(transfer, DecodedTransfer):
-            self._images[load] = transfer.image
+            self.counters.add_read(group.name, tickets[0].started, tickets[-1].finished, group.layout.image_bytes)
+        if group.packed and isinstance(transfer, DecodedTransfer):
+            self._images[group] = transfer.image
         transfer.tickets = ()
-        return self._arrive(transfer)
+        return self._mark_ready(transfer)
 
     def retire(self, transfer: HostTransfer) -> None:
         transfer.cancel()
@@ -86,44 +86,44 @@ class HostTransport(Transport[HostTransfer]):
         self._drop_arena()
         super().drop_slots()
 
-    def _is_cached(self, load: Load) -> bool:
+    def _is_cached(self, group: TransferGroup) -> bool:
         """A wrong "no" costs only a direct read. So while the page cache is cold, the kernel is asked once a pass."""
-        if self._was_cached.get(load, True) or load.restart or self._last_was_cached:
-            self._was_cached[load] = self._last_was_cached = load.layout.cached()
-        return self._was_cached[load]
+        if self._was_cached.get(group, True) or group.restart or self._last_was_cached:
+            self._was_cached[group] = self._last_was_cached = group.layout.cached()
+        return self._was_cached[group]
 
-    def _stream(self, load: Load, at: int | None, cached: bool) -> HostTransfer:
+    def _stream(self, group: TransferGroup, at: int | None, cached: bool) -> HostTransfer:
         """Bring a group to its range of the ring. `at` is None if the ring had no room."""
         if at is None:
-            self._note_overflow(load)
-            return self._read(load, self._allocate(_slot_bytes(load.layout), lock=False), None, cached)
+            self._note_overflow(group)
+            return self._read(group, self._allocate(_slot_bytes(group.layout), lock=False), None, cached)
         if self._arena is None:
             self._arena = self._allocate(self.ring.nbytes, lock=True)
-        return self._read(load, self._arena, at, cached)
+        return self._read(group, self._arena, at, cached)
 
-    def _read(self, load: Load, buffer: torch.Tensor, at: int | None, cached: bool) -> HostTransfer:
-        layout = load.layout
-        if load not in self._batches:
+    def _read(self, group: TransferGroup, buffer: torch.Tensor, at: int | None, cached: bool) -> HostTransfer:
+        layout = group.layout
+        if group not in self._batches:
             cuts = [0, *layout.host_unpacking.stops] if layout.compressed else [0, layout.image_bytes]
-            self._batches[load] = [self.engine.prepare(layout.segments(*wave)) for wave in pairwise(cuts)]
+            self._batches[group] = [self.engine.prepare(layout.segments(*wave)) for wave in pairwise(cuts)]
         if layout.compressed:
-            return self._decode(load, buffer[at or 0 :][: _slot_bytes(layout)], at, cached)
-        ticket = self.engine.submit(self._batches[load][0], buffer, at or 0, cached=cached)
-        return HostTransfer(load, at=at, image=buffer, image_at=at or 0, tickets=[ticket])
+            return self._decode(group, buffer[at or 0 :][: _slot_bytes(layout)], at, cached)
+        ticket = self.engine.submit(self._batches[group][0], buffer, at or 0, cached=cached)
+        return HostTransfer(group, at=at, image=buffer, image_at=at or 0, tickets=[ticket])
 
-    def _decode(self, load: Load, slot: torch.Tensor, at: int | None, cached: bool) -> DecodedTransfer:
-        unpacking, tickets = load.layout.host_unpacking, []
-        decoding = self._decoding(load, unpacking)
+    def _decode(self, group: TransferGroup, slot: torch.Tensor, at: int | None, cached: bool) -> DecodedTransfer:
+        unpacking, tickets = group.layout.host_unpacking, []
+        decoding = self._decoding(group, unpacking)
         if self._decoding_thread is None:
             with uninterrupted():  # Ctrl-C inside `Thread.start` would lose the thread
                 self._decoding_thread = JobThread("decoder")
-        if (image := self._images.get(load)) is None:
-            nbytes = load.layout.image_bytes
-            image = self._allocate(nbytes, self.pin_residents) if load.packed else slot[unpacking.landing :]
-            reads = zip([0, *unpacking.stops[:-1]], self._batches[load], strict=True)
+        if (image := self._images.get(group)) is None:
+            nbytes = group.layout.image_bytes
+            image = self._allocate(nbytes, self.pin_residents) if group.packed else slot[unpacking.landing :]
+            reads = zip([0, *unpacking.stops[:-1]], self._batches[group], strict=True)
             tickets = [self.engine.submit(batch, image, start, cached=cached) for start, batch in reads]
-        transfer = DecodedTransfer(load, at=at, image=image, tickets=tickets, slot=slot, decoding=decoding)
-        transfer.first_read = load.packed and bool(tickets)
+        transfer = DecodedTransfer(group, at=at, image=image, tickets=tickets, slot=slot, decoding=decoding)
+        transfer.first_read = group.packed and bool(tickets)
         self._decoding_thread.submit(partial(transfer.run, self.counters))
         return transfer
 

@@ -13,7 +13,7 @@ from offload_disk.codec import Decoding
 from offload_disk.errors import OffloadError
 from offload_disk.io import Ticket
 from offload_disk.runtime.counters import Counters, Track
-from offload_disk.runtime.transfer.load import Progress, Transfer
+from offload_disk.runtime.transfer.group import Progress, Transfer
 from offload_disk.threads import Latch
 
 
@@ -50,7 +50,7 @@ class DecodedTransfer(HostTransfer):
         if self.error is not None:
             raise self.error
         if self.progress is Progress.CANCELLED:
-            raise OffloadError(f"The transfer of {self.load.name} was cancelled.")
+            raise OffloadError(f"The transfer of {self.group.name} was cancelled.")
 
     def cancel(self) -> None:
         """Returns once neither buffer is touched any more."""
@@ -71,7 +71,7 @@ class DecodedTransfer(HostTransfer):
                     if self.progress is Progress.CANCELLED:
                         return
                     self.decoding.run(self.image, self.slot, *wave)
-                counters.add_span(Track.COPY, f"decode {self.load.name}", began, time.monotonic())
+                counters.add_span(Track.COPY, f"decode {self.group.name}", began, time.monotonic())
         except BaseException as error:
             if self.progress is not Progress.CANCELLED:  # a cancelled read raises too
                 self.error = error

@@ -11,12 +11,12 @@ from offload_disk.errors import Fallbacks, OffloadError
 from offload_disk.io import Engine, Guard, address_space_left
 from offload_disk.plan import Plan, Tier
 from offload_disk.runtime.counters import Counters
+from offload_disk.runtime.transfer.group import Progress, TransferGroup
 from offload_disk.runtime.transfer.host import HostTransport
 from offload_disk.runtime.transfer.host_transfer import HostTransfer
-from offload_disk.runtime.transfer.layout import GroupLayout
-from offload_disk.runtime.transfer.load import Load, Progress
 from offload_disk.runtime.transfer.ring import Views
 from offload_disk.store import OwnMapping, SourceFile, map_range, mapping_of
+from offload_disk.store.group_layout import GroupLayout
 
 MAP_FROM_BYTES = 256 << 20
 """For a model that streams less than this, copying from the page cache costs too little to be worth a mapping."""
@@ -36,7 +36,7 @@ class MappedTransfer(HostTransfer):
 class MappedTransport(HostTransport):
     def __init__(self, engine: Engine, counters: Counters, fallbacks: Fallbacks, pin_residents: bool = True) -> None:
         super().__init__(engine, counters, fallbacks, pin_residents)
-        self._idle: dict[Load, _Mapped] = self._new_cache()  # unused mappings, whose pages are dropped
+        self._idle: dict[TransferGroup, _Mapped] = self._new_cache()  # unused mappings, whose pages are dropped
         self._in_arena: set[HostTransfer] = set()
         self._in_use: set[MappedTransfer] = set()  # their guards are armed, and their bytes count as held
         self._keeps_idle = True
@@ -76,13 +76,13 @@ class MappedTransport(HostTransport):
             if self._keeps_idle and not views.held() and not any(guard.faulted for guard in guards):
                 for guard in guards:
                     guard.drop()
-                self._idle[transfer.load] = transfer.mapped
+                self._idle[transfer.group] = transfer.mapped
         super().retire(transfer)
 
-    def follow(self, plan: Plan, loads: set[Load]) -> None:
-        super().follow(plan, loads)
-        self._streamed_bytes = sum(load.layout.image_bytes for load in loads if load.tier is Tier.DISK)
-        self._decodes = any(load.layout.compressed for load in loads)
+    def apply_plan(self, plan: Plan, groups: set[TransferGroup]) -> None:
+        super().apply_plan(plan, groups)
+        self._streamed_bytes = sum(group.layout.image_bytes for group in groups if group.tier is Tier.DISK)
+        self._decodes = any(group.layout.compressed for group in groups)
         self._keeps_idle = address_space_left() is None  # idle mappings count against `ulimit -v`
 
     def drop_slots(self) -> None:
@@ -90,13 +90,13 @@ class MappedTransport(HostTransport):
             self._end_use(transfer)
         super().drop_slots()
 
-    def _stream(self, load: Load, at: int | None, cached: bool) -> HostTransfer:
-        mappable = cached and not self._decodes and not load.layout.compressed
+    def _stream(self, group: TransferGroup, at: int | None, cached: bool) -> HostTransfer:
+        mappable = cached and not self._decodes and not group.layout.compressed
         worth_mapping = mappable and self._streamed_bytes >= MAP_FROM_BYTES and self._arena_can_go()
-        if worth_mapping and (mapped := self._idle.pop(load, None) or _map(load.layout)):
-            return MappedTransfer(load, at=at, mapped=mapped)
-        self._cached_in_a_row = self._cached_in_a_row + load.layout.image_bytes if cached else 0
-        transfer = super()._stream(load, at, cached)
+        if worth_mapping and (mapped := self._idle.pop(group, None) or _map(group.layout)):
+            return MappedTransfer(group, at=at, mapped=mapped)
+        self._cached_in_a_row = self._cached_in_a_row + group.layout.image_bytes if cached else 0
+        transfer = super()._stream(group, at, cached)
         if at is not None:
             self._in_arena.add(transfer)
         return transfer
@@ -112,7 +112,7 @@ class MappedTransport(HostTransport):
         """Whether the arena can be freed before mapping. An outer group may stay in it from call to call."""
         if self._arena is None:
             return True
-        outer = any(transfer.load.outer_at is not None for transfer in self._in_arena)
+        outer = any(transfer.group.outer_at is not None for transfer in self._in_arena)
         return self._cached_in_a_row >= self._streamed_bytes and not outer
 
     def _drop_arena(self) -> None:

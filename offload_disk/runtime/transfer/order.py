@@ -26,7 +26,7 @@ class Order:
         self._after: dict[Hashable, deque[int]] = {}  # a key or a pair of keys -> the positions that followed it
         self._cursor: int | None = None  # where the history shows what comes next
         self._anchor: Hashable = None  # the last key that the seed knows
-        self._asides: dict[Hashable, int] = {}  # where in the history each last happened
+        self._possible_uses: dict[Hashable, int] = {}  # where in the history each last happened
         self._uses = 0
         self._misses: deque[int] = deque(maxlen=_MISSES)  # the uses that were guessed wrongly
         self._reach = math.inf  # how many uses ahead a guess is worth a read
@@ -52,17 +52,17 @@ class Order:
             self._anchor = key
         return expected
 
-    def see_aside(self, key: Hashable) -> None:
+    def note_possible_use(self, key: Hashable) -> None:
         """Record a call that is not a use yet, so that its place is known if the next plan makes it one."""
-        self._asides[key] = len(self._history)
+        self._possible_uses[key] = len(self._history)
 
-    def follow(self, old: Set[Hashable], new: Set[Hashable]) -> None:
+    def apply_plan(self, old: Set[Hashable], new: Set[Hashable]) -> None:
         """Adopt a new set of keys. The history is rewritten as if the possible uses among them had been real ones."""
         added: dict[int, list[Hashable]] = {}
-        for key, position in self._asides.items():
+        for key, position in self._possible_uses.items():
             if key in new and key not in old:
                 added.setdefault(position, []).append(key)
-        self._asides = {}
+        self._possible_uses = {}
         if not added:
             return
         guess, gone, history = self._guess(0, None), old - new, list[Hashable]()
@@ -114,4 +114,4 @@ class Order:
         kept = ((context, [at - cut for at in found if at > cut]) for context, found in self._after.items())
         after = {context: deque(found, _CANDIDATES) for context, found in kept if found}
         cursor = self._cursor - cut if self._cursor is not None and self._cursor >= cut else None
-        self._history, self._after, self._cursor, self._asides = self._history[cut:], after, cursor, {}
+        self._history, self._after, self._cursor, self._possible_uses = self._history[cut:], after, cursor, {}

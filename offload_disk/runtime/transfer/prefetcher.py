@@ -9,13 +9,13 @@ from collections import deque
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from offload_disk.runtime.counters import Track, phase
-from offload_disk.runtime.torch_private import after_backward, backward_task
-from offload_disk.runtime.transfer.load import Load, Progress, Transfer
+from offload_disk.runtime.counters import Track, profiled
+from offload_disk.runtime.lock import SessionLock
+from offload_disk.runtime.transfer.group import Progress, Transfer, TransferGroup
 from offload_disk.runtime.transfer.order import Order
 from offload_disk.runtime.transfer.ring import Views
 from offload_disk.runtime.transfer.transport import Transport
-from offload_disk.runtime.turn import Turn
+from offload_disk.torch_private import after_backward, backward_task
 
 _WINDOW = 128
 """The most uses to look ahead. The slots run out sooner, unless the groups are small or resident."""
@@ -35,7 +35,7 @@ class _Expected(NamedTuple):
 class Prefetcher:
     """A transfer lives while it is bound or expected, so a group that is needed again soon is read once."""
 
-    def __init__(self, transport: Transport[Any], lock: Turn) -> None:
+    def __init__(self, transport: Transport[Any], lock: SessionLock) -> None:
         self._order = Order()
         self._lock, lock.rebuild = lock, self.reset
         self._backward_task = -1
@@ -44,33 +44,33 @@ class Prefetcher:
     def start(self, transport: Transport[Any]) -> None:
         """Use this transport from now on, and forget the old one without touching it. A plan must follow."""
         self.transport, self._counters = transport, transport.counters
-        self.loads: dict[Hashable, Load] = {}  # by the key of each use
-        self._unneeded: set[Load] = set()  # their uses are expected to be skipped
-        self._transfers: dict[Load, Transfer] = {}
+        self.groups: dict[Hashable, TransferGroup] = {}  # by the key of each use
+        self._unneeded: set[TransferGroup] = set()  # their uses are expected to be skipped
+        self._transfers: dict[TransferGroup, Transfer] = {}
         self._window: deque[_Expected] = deque()
         self._in_backward: Transfer | None = None  # backward does not say when it is done with a group
         self._uses = 0  # acquired, and not yet released
 
-    def follow(self, loads: dict[Hashable, Load], seed: Mapping[Hashable, Hashable]) -> None:
+    def apply_plan(self, groups: dict[Hashable, TransferGroup], seed: Mapping[Hashable, Hashable]) -> None:
         """Adopt a new plan: each use's group, and the use to expect after each until the real order has been seen."""
-        self._order.follow(self.loads.keys(), loads.keys())
-        self.loads, self._order.seed = loads, seed
+        self._order.apply_plan(self.groups.keys(), groups.keys())
+        self.groups, self._order.seed = groups, seed
 
-    def acquire(self, key: Hashable, load: Load) -> tuple[Transfer, Views]:
+    def acquire(self, key: Hashable, group: TransferGroup) -> tuple[Transfer, Views]:
         """Wait for a group, as the use named `key`. The caller must `release` the transfer."""
         backward = (task := backward_task()) != -1
         if backward and task != self._backward_task:
             self._backward_task = task
             after_backward(self._after_backward)
-        if self._in_backward is not None and not (backward and self._in_backward.load is load):
+        if self._in_backward is not None and not (backward and self._in_backward.group is group):
             self._end_backward_use()
         if (transfer := self._in_backward) is not None:
             self._hold(transfer)
         else:
-            transfer, as_predicted = self._claim(Backward(key) if backward else key, load)
+            transfer, as_predicted = self._claim(Backward(key) if backward else key, group)
             # A use that was predicted frees no room, so the window is topped up only when it ends.
             if not as_predicted or not self._window or self.transport.backed_up:
-                phase("prefetch", self._top_up)
+                profiled("prefetch", self._top_up)
             if backward:
                 self._hold(transfer)
                 self._in_backward = transfer
@@ -81,10 +81,10 @@ class Prefetcher:
 
     def release(self, transfer: Transfer) -> None:
         self.transport.leave(transfer)
-        if self._transfers.get(transfer.load) is transfer:  # otherwise a reset has already dropped it
+        if self._transfers.get(transfer.group) is transfer:  # otherwise a reset has already dropped it
             self._uses -= 1
             self._let_go(transfer)
-            phase("prefetch", self._top_up)
+            profiled("prefetch", self._top_up)
 
     def skip(self, key: Hashable) -> None:
         """Record a use that did not need its group."""
@@ -98,21 +98,21 @@ class Prefetcher:
 
     def expect(self, keys: Iterable[Hashable], needed: bool) -> None:
         """Say whether the coming uses with these keys will need their groups, or be skipped."""
-        loads = {self.loads[key] for key in keys if key in self.loads}
+        groups = {self.groups[key] for key in keys if key in self.groups}
         if not needed:
-            self._unneeded |= loads
-        elif not self._unneeded.isdisjoint(loads):
-            self._unneeded -= loads
-            while any(self.loads.get(expected.key) in loads for expected in self._window):
+            self._unneeded |= groups
+        elif not self._unneeded.isdisjoint(groups):
+            self._unneeded -= groups
+            while any(self.groups.get(expected.key) in groups for expected in self._window):
                 self._let_go(self._window.pop().transfer)
             self._top_up()
 
     def note_possible_use(self, key: Hashable) -> None:
-        self._order.see_aside(key)
+        self._order.note_possible_use(key)
 
     def _after_backward(self) -> None:
-        with self._lock.if_free() as has_turn:
-            if has_turn:  # otherwise the next use ends it
+        with self._lock.if_free() as locked:
+            if locked:  # otherwise the next use ends it
                 self._lock.change(self._end_backward_use)
 
     def _end_backward_use(self) -> None:
@@ -142,18 +142,18 @@ class Prefetcher:
         while self._window:
             self._let_go(self._window.pop().transfer)
 
-    def _claim(self, key: Hashable, load: Load) -> tuple[Transfer, bool]:
+    def _claim(self, key: Hashable, group: TransferGroup) -> tuple[Transfer, bool]:
         """The transfer for this use, and whether the use was the next that was expected."""
         as_predicted = self._order.see(key)
         window, counters = self._window, self._counters
-        transfer: Transfer | None = self._transfers.get(load) or self.transport.residents.get(load)
-        if load not in self.transport.residents:
+        transfer: Transfer | None = self._transfers.get(group) or self.transport.residents.get(group)
+        if group not in self.transport.residents:
             counters.prefetch_hits += transfer is not None
             counters.prefetch_misses += transfer is None
-            counters.stand_in_reads += transfer is None and not load.planned
+            counters.stand_in_reads += transfer is None and not group.planned
         if transfer is None:
             self._clear_window()
-            transfer = self.transport.start(load, needed=True)
+            transfer = self.transport.start(group, needed=True)
         assert transfer is not None
         self._hold(transfer)
         if not (window and window[0].transfer is transfer):
@@ -183,14 +183,14 @@ class Prefetcher:
             key = self._order.predict(len(window), window[-1].key if window else None)
             if key is None:
                 return
-            load = self.loads.get(key.key if isinstance(key, Backward) else key)
+            group = self.groups.get(key.key if isinstance(key, Backward) else key)
             transfer = None
-            if load is not None and load not in self._unneeded and (transfer := transport.residents.get(load)) is None:
-                transfer = self._transfers.get(load)
+            if group and group not in self._unneeded and (transfer := transport.residents.get(group)) is None:
+                transfer = self._transfers.get(group)
                 # Keeping a transfer for later must not starve one that is needed before it.
                 if transfer is not None and transport.backed_up and not (window and window[-1].transfer is transfer):
                     return
-                if transfer is None and (transfer := transport.start(load, needed=False)) is None:
+                if transfer is None and (transfer := transport.start(group, needed=False)) is None:
                     return
             if transfer is not None:
                 self._hold(transfer)
@@ -202,17 +202,17 @@ class Prefetcher:
         transport, counters = self.transport, self._counters
         # The device passes `start` when its earlier kernels end, and `end` when the weights are there.
         called, start = time.monotonic(), transport.now()
-        views = phase("wait", transport.wait, transfer)
+        views = profiled("wait", transport.wait, transfer)
         end = transport.now()
         counters.wait_seconds += time.monotonic() - called
-        first_load = transport.stays(transfer.load) or transfer.first_read
+        first_load = transport.stays(transfer.group) or transfer.first_read
         (counters.idle_first_load if first_load else counters.idle_streaming).add(start, end)
-        counters.add_span(Track.STALL, transfer.load.name, start, end)
+        counters.add_span(Track.STALL, transfer.group.name, start, end)
         return views
 
     def _hold(self, transfer: Transfer) -> None:
-        if self._transfers.get(transfer.load) is not transfer:  # a resident may still count users from before a reset
-            self._transfers[transfer.load], transfer.users = transfer, 0
+        if self._transfers.get(transfer.group) is not transfer:  # a resident may still count users from before a reset
+            self._transfers[transfer.group], transfer.users = transfer, 0
         transfer.users += 1
 
     def _let_go(self, transfer: Transfer | None) -> None:
@@ -220,4 +220,4 @@ class Prefetcher:
             transfer.users -= 1
             if not transfer.users:
                 self.transport.retire(transfer)
-                del self._transfers[transfer.load]
+                del self._transfers[transfer.group]

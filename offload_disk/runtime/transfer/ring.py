@@ -7,10 +7,10 @@ from operator import call
 
 import torch
 
-from offload_disk.runtime.torch_private import storage_use_count
+from offload_disk.torch_private import storage_use_count
 
 
-class Discount:
+class OwnReferences:
     """While this lives, one tensor on each of these views is the runtime's own, and does not count as a holder."""
 
     def __init__(self, indices: Sequence[int]) -> None:
@@ -25,7 +25,7 @@ class Views:
         self._storages = [tensor.untyped_storage() for tensor in tensors]
         self._handles = [storage._cdata for storage in self._storages]
         self._unheld = list(map(storage_use_count, self._handles))
-        self._idle: tuple[list[weakref.ref[Discount]], list[int]] = [], self._unheld  # the counts including those
+        self._idle: tuple[list[weakref.ref[OwnReferences]], list[int]] = [], self._unheld  # the counts including those
 
     def held(self) -> bool:
         return list(map(storage_use_count, self._handles)) != self._idle_counts()
@@ -34,21 +34,21 @@ class Views:
         """How many other tensors view the one at `index`."""
         return storage_use_count(self._handles[index]) - self._idle_counts()[index]
 
-    def discount(self, indices: Sequence[int]) -> Discount:
-        self._count_idle([*self._idle[0], weakref.ref(discount := Discount(indices))])
-        return discount
+    def own_references(self, indices: Sequence[int]) -> OwnReferences:
+        self._count_idle([*self._idle[0], weakref.ref(own_references := OwnReferences(indices))])
+        return own_references
 
     def _idle_counts(self) -> list[int]:
         if not all(map(call, self._idle[0])):
             self._count_idle(self._idle[0])
         return self._idle[1]
 
-    def _count_idle(self, references: list[weakref.ref[Discount]]) -> None:
-        discounts, counts = list(filter(None, map(call, references))), list(self._unheld)
-        for discount in discounts:
-            for index in discount.indices:
+    def _count_idle(self, references: list[weakref.ref[OwnReferences]]) -> None:
+        living, counts = list(filter(None, map(call, references))), list(self._unheld)
+        for own_references in living:
+            for index in own_references.indices:
                 counts[index] += 1
-        self._idle = list(map(weakref.ref, discounts)), counts
+        self._idle = list(map(weakref.ref, living)), counts
 
 
 class Ring:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from offload_disk.errors import Fallbacks
+from offload_disk.interrupts import uninterrupted
 from offload_disk.io import HostBuffer, Ticket, host_buffer
-from offload_disk.runtime.interrupts import uninterrupted
-from offload_disk.runtime.transfer.device_memory import DeviceMemory
+from offload_disk.io.device_memory import DeviceMemory
 
 
 def stream_module(device: torch.device) -> Any:

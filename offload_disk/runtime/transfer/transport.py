@@ -12,12 +12,12 @@ from offload_disk.errors import Fallbacks
 from offload_disk.io import Engine
 from offload_disk.plan import Footprint, Plan, Tier
 from offload_disk.runtime.counters import Counters, Moment
-from offload_disk.runtime.transfer.layout import GroupLayout
-from offload_disk.runtime.transfer.load import Load, Progress, Transfer
+from offload_disk.runtime.transfer.group import Progress, Transfer, TransferGroup
 from offload_disk.runtime.transfer.ring import Ring, Views
 from offload_disk.runtime.transfer.streams import StreamDevice
-from offload_disk.runtime.transfer.unpacking import Unpacking
 from offload_disk.store import Extent
+from offload_disk.store.group_layout import GroupLayout
+from offload_disk.store.unpacking import Unpacking
 
 _VIEW_CACHE = 4
 """The number of ring offsets for which a group's views are cached."""
@@ -37,20 +37,20 @@ class Transport(ABC, Generic[_Transfer]):
         self.fallbacks = fallbacks
         self.pin_residents = pin_residents
         self.ring = Ring(0, 0, 0)
-        self.loads: set[Load] = set()
-        self._caches: list[dict[Load, Any]] = []
-        self.residents: dict[Load, _Transfer] = self._new_cache()
-        self._views: dict[Load, dict[int, Views]] = self._new_cache()
-        self._decodings: dict[Load, Decoding] = self._new_cache()
+        self.groups: set[TransferGroup] = set()
+        self._caches: list[dict[TransferGroup, Any]] = []
+        self.residents: dict[TransferGroup, _Transfer] = self._new_cache()
+        self._views: dict[TransferGroup, dict[int, Views]] = self._new_cache()
+        self._decodings: dict[TransferGroup, Decoding] = self._new_cache()
 
-    def stays(self, load: Load) -> bool:
+    def stays(self, group: TransferGroup) -> bool:
         """Whether the group is used in place, where it is resident, and takes no slot."""
-        return load.tier is self.resident_tier and not load.packed
+        return group.tier is self.resident_tier and not group.packed
 
     # One transfer
 
     @abstractmethod
-    def start(self, load: Load, needed: bool) -> _Transfer | None:
+    def start(self, group: TransferGroup, needed: bool) -> _Transfer | None:
         """Start a transfer. Returns None if there is no room yet, unless the group is `needed` now."""
 
     @abstractmethod
@@ -66,7 +66,7 @@ class Transport(ABC, Generic[_Transfer]):
 
     def now(self) -> Moment:
         """The moment at which the onload device has done all the work that was queued so far."""
-        return time.monotonic()
+        return time.monotonic() if self.streams is None else self.streams.timestamp()
 
     @property
     def backed_up(self) -> bool:
@@ -86,10 +86,10 @@ class Transport(ABC, Generic[_Transfer]):
         """Hold this while `keep_in_ram` pins these extents, so that the staging can still be pinned afterwards."""
         return nullcontext()
 
-    def follow(self, plan: Plan, loads: set[Load]) -> None:
+    def apply_plan(self, plan: Plan, groups: set[TransferGroup]) -> None:
         """Adopt a new plan, with no transfer under way. Residents that are still planned stay."""
-        self.forget(self.loads - loads)
-        self.loads = loads
+        self.forget(self.groups - groups)
+        self.groups = groups
         if (plan.slots, plan.slot_bytes, plan.outer_bytes) != self.ring.shape:
             self.drop_slots()
             self.ring = Ring(plan.slots, plan.slot_bytes, plan.outer_bytes)
@@ -97,11 +97,11 @@ class Transport(ABC, Generic[_Transfer]):
     def allocate_planned(self) -> None:
         """Allocate the plan's memory now, if that is better than doing it in the middle of a call."""
 
-    def forget(self, loads: set[Load]) -> None:
+    def forget(self, groups: set[TransferGroup]) -> None:
         """Free all that is kept for these groups."""
-        for load in loads:
+        for group in groups:
             for cache in self._caches:
-                cache.pop(load, None)
+                cache.pop(group, None)
 
     def drop_slots(self) -> None:
         """Free the arena, in whatever state. A range that someone still holds keeps it alive for that long."""
@@ -111,11 +111,11 @@ class Transport(ABC, Generic[_Transfer]):
     def release(self) -> None:
         """Free the arena and the residents, with no transfer under way."""
         self.drop_slots()
-        self.forget(self.loads)
+        self.forget(self.groups)
 
     # For the subclasses
 
-    def _new_cache(self) -> dict[Load, Any]:
+    def _new_cache(self) -> dict[TransferGroup, Any]:
         """A dictionary from which `forget` removes the groups."""
         self._caches.append({})
         return self._caches[-1]
@@ -124,19 +124,19 @@ class Transport(ABC, Generic[_Transfer]):
     def _decoder(self) -> Decoder:
         return Decoder(self.streams.device if self.streams else "cpu", self.fallbacks.note)
 
-    def _decoding(self, load: Load, unpacking: Unpacking) -> Decoding:
-        if load not in self._decodings:
-            self._decodings[load] = self._decoder.prepare(unpacking.targets)
-        return self._decodings[load]
+    def _decoding(self, group: TransferGroup, unpacking: Unpacking) -> Decoding:
+        if group not in self._decodings:
+            self._decodings[group] = self._decoder.prepare(unpacking.targets)
+        return self._decodings[group]
 
-    def _take_range(self, load: Load, length: int, needed: bool) -> int | None:
-        return self.ring.take(length, outer_at=load.outer_at, restart=load.restart, anywhere=needed)
+    def _take_range(self, group: TransferGroup, length: int, needed: bool) -> int | None:
+        return self.ring.take(length, outer_at=group.outer_at, restart=group.restart, anywhere=needed)
 
     def _give_back_range(self, transfer: Transfer) -> None:
         if transfer.at is None:
             return
         if transfer.views is not None and transfer.views.held():
-            self._views.get(transfer.load, {}).pop(transfer.at, None)
+            self._views.get(transfer.group, {}).pop(transfer.at, None)
             self.ring.park(transfer.at, transfer.views)
         else:
             self.ring.give_back(transfer.at)
@@ -145,27 +145,27 @@ class Transport(ABC, Generic[_Transfer]):
     @abstractmethod
     def _make_views(self, transfer: _Transfer) -> Views: ...
 
-    def _arrive(self, transfer: _Transfer) -> Views:
+    def _mark_ready(self, transfer: _Transfer) -> Views:
         """Mark a transfer as ready. A group that lands where it did before gets the same views."""
-        load, at = transfer.load, transfer.at
+        group, at = transfer.group, transfer.at
         if at is None:
             views = self._make_views(transfer)
         else:
-            known = self._views.setdefault(load, {})
+            known = self._views.setdefault(group, {})
             if at not in known:
                 if len(known) >= _VIEW_CACHE:
                     del known[next(iter(known))]
                 known[at] = self._make_views(transfer)
             views = known[at]
         transfer.views, transfer.progress = views, Progress.READY
-        if self.stays(load):
-            self.residents[load] = transfer
+        if self.stays(group):
+            self.residents[group] = transfer
         return views
 
-    def _note_overflow(self, load: Load) -> None:
-        if load.planned:
+    def _note_overflow(self, group: TransferGroup) -> None:
+        if group.planned:
             self.fallbacks.note(
                 "slots",
-                f"No slot was free for {load.name}, so memory was taken outside the plan. Something keeps a "
+                f"No slot was free for {group.name}, so memory was taken outside the plan. Something keeps a "
                 "reference to streamed weights after their forward has returned, or calls one block from another.",
             )

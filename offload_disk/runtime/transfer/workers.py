@@ -18,9 +18,9 @@ from offload_disk.codec import Decoding
 from offload_disk.io import Batch, Engine, HostBuffer, Ticket
 from offload_disk.io.staging import StagingRing
 from offload_disk.runtime.counters import Counters, Track
-from offload_disk.runtime.transfer.layout import Chunk
-from offload_disk.runtime.transfer.load import Progress, Transfer
+from offload_disk.runtime.transfer.group import Progress, Transfer
 from offload_disk.runtime.transfer.streams import StreamDevice
+from offload_disk.store.group_layout import Chunk
 from offload_disk.threads import JobThread, Latch
 
 
@@ -77,7 +77,7 @@ class DeviceTransfer(Transfer):
         if self.device_copy is not None:
             return self.device_copy.data, 0
         assert self.target is not None
-        layout = self.load.layout
+        layout = self.group.layout
         return self.target, (self.at or 0) + (layout.device_unpacking.landing if layout.compressed else 0)
 
     @property
@@ -206,7 +206,7 @@ class Workers:
         transfer, chunk, device, counters = item.transfer, item.chunk, self._device, self._counters
         if item.ticket is not None and not transfer.abandoned:
             device.wait_read(item.ticket)
-            counters.add_read(transfer.load.name, item.ticket.started, item.ticket.finished, chunk.length)
+            counters.add_read(transfer.group.name, item.ticket.started, item.ticket.finished, chunk.length)
         if transfer.abandoned or item.source is None:
             return
         source = item.source if item.stage is None else item.stage.copy_(item.source)
@@ -231,7 +231,7 @@ class Workers:
             counters.bytes_copied += chunk.length
             if start is not None:
                 counters.bus.add(start, end := device.timestamp(), chunk.length)
-                counters.add_span(Track.COPY, transfer.load.name, start, end)
+                counters.add_span(Track.COPY, transfer.group.name, start, end)
         if item.lease is None and chunk.memory is None and transfer.host_copy is None:
             device.wait_host_free(copied)  # the chunk's own buffer is freed with the item
 
@@ -265,4 +265,4 @@ class Workers:
             if transfer.device_copy is not None:
                 transfer.device_copy.filled = True
             if start is not None:
-                self._counters.add_span(Track.COPY, f"decode {transfer.load.name}", start, device.timestamp())
+                self._counters.add_span(Track.COPY, f"decode {transfer.group.name}", start, device.timestamp())

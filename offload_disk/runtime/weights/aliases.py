@@ -10,8 +10,8 @@ from weakref import WeakKeyDictionary, WeakSet, ref
 import torch
 
 from offload_disk.runtime.transfer.ring import Views
-from offload_disk.runtime.weights.memory import plain_mode
 from offload_disk.store import mapping_of
+from offload_disk.store.copies import normal_mode
 
 _RECENT = 64
 """A view that outlives its `forward` usually dies within the next few. This many are checked between two groups."""
@@ -75,7 +75,7 @@ class Aliases(dict[_Weight, Alias]):
 
     def keep(self, weight: _Weight, views: Views, index: int) -> None:
         """Someone still views a weight whose `forward` has ended. Writes to either must show in the other."""
-        with plain_mode():
+        with normal_mode():
             tensor = views.tensors[index].detach()
         self[weight] = Alias(State.KEPT, tensor, tensor._version, views, index)
         self.recently_kept.append(weight)

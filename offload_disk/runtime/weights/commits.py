@@ -8,10 +8,10 @@ import torch
 from offload_disk.errors import OffloadError
 from offload_disk.runtime.weights import spilling
 from offload_disk.runtime.weights.aliases import Alias, State
-from offload_disk.runtime.weights.memory import CPU, copy_of, plain_mode
 from offload_disk.runtime.weights.table import Weight, WeightTable, bookkeeping
 from offload_disk.runtime.weights.value import Value
 from offload_disk.store import bytes_of
+from offload_disk.store.copies import CPU, copy_of, normal_mode
 
 
 @bookkeeping
@@ -39,11 +39,11 @@ def commit_written(weight: Weight, tensor: torch.Tensor) -> None:
     """Keep a write that was made in an alias. If that was a resident, it no longer holds the old value."""
     table = weight.table
     table.fetcher.evict(weight.extent)
-    with plain_mode():
-        if weight.plain is None:
+    with normal_mode():
+        if weight.materialized is None:
             commit(weight, Value.of(copy_of(tensor)), must_fit=False)
         else:
-            weight.plain.copy_(tensor)
+            weight.materialized.copy_(tensor)
             table.note_write(weight)
 
 
@@ -57,7 +57,7 @@ def commit_together(table: WeightTable, values: Mapping[Weight, Value]) -> None:
         moves = spilling.save(table.store.spill, {value.extent: weight.name for weight, value in changed.items()})
         changed = {weight: value.moved_to(moves[value.extent]) for weight, value in changed.items()}
     table.assign(changed, written=True)
-    table.left_behind.supersede(weight.name for weight in values)
+    table.stale_aliases.supersede(weight.name for weight in values)
 
 
 @bookkeeping
@@ -108,7 +108,7 @@ def end_exposures(table: WeightTable) -> None:
 
 def _take_raw_writes(table: WeightTable, exposed: Mapping[Weight, Alias]) -> None:
     """A write through an address shows only in the bytes. The page tables tell which mappings were never written."""
-    with plain_mode():
+    with normal_mode():
         mapped = {str(id(weight)): alias.tensor for weight, alias in exposed.items() if alias.tensor.device == CPU}
         clean = table.store.locate(mapped) if mapped else {}
         for weight, alias in exposed.items():
@@ -123,7 +123,7 @@ def _is_stored(weight: Weight, new: Value) -> bool:
     """Whether the weight's file already holds the bytes of `new`, which is in RAM. Then there is nothing to write."""
     table, old = weight.table, weight.value
     if table.fetcher.streams is not None or table.device != CPU:  # only the CPU's kernels see the alignment offset
-        new = replace(new, phase=old.phase)
+        new = replace(new, alignment_offset=old.alignment_offset)
     if old.in_memory or old.casts or new.casts or not new.in_memory or not old.has_layout_of(new):
         return False
     data = new.extent.memory()

@@ -8,7 +8,7 @@ import torch
 
 from offload_disk.errors import OffloadError
 from offload_disk.io import trim_heap
-from offload_disk.runtime.counters import phase
+from offload_disk.runtime.counters import profiled
 from offload_disk.runtime.weights.table import Backlog, Weight, WeightTable, bookkeeping
 from offload_disk.runtime.weights.value import Value
 from offload_disk.store import Extent, Original
@@ -120,7 +120,7 @@ def save(method: Callable[..., dict[str, Extent]], names: Mapping[_Source, str],
         sources[name] = source
     if not sources:
         return {}
-    saved = phase("spill", method, sources, *args)
+    saved = profiled("spill", method, sources, *args)
     trim_heap()
     return {sources[name]: extent for name, extent in saved.items()}
 

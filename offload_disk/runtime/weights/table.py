@@ -11,13 +11,13 @@ from typing import Any, TypeVar, cast
 import torch
 
 from offload_disk.errors import OffloadError
+from offload_disk.runtime.lock import SessionLock
 from offload_disk.runtime.transfer.fetcher import Fetcher
-from offload_disk.runtime.turn import Turn
 from offload_disk.runtime.weights.aliases import Aliases, State
-from offload_disk.runtime.weights.left_behind import LeftBehind
-from offload_disk.runtime.weights.memory import CPU, move
+from offload_disk.runtime.weights.stale_aliases import StaleAliases
 from offload_disk.runtime.weights.value import Value
-from offload_disk.store import Extent, Memory, Store, phase_of
+from offload_disk.store import Extent, Memory, Store, alignment_offset_of
+from offload_disk.store.copies import CPU, move
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _numbers = itertools.count()
@@ -26,13 +26,13 @@ _numbers = itertools.count()
 class Weight:
     """The counterpart of a storage: offloaded tensors that would share memory in the plain model share one weight."""
 
-    __slots__ = ("__weakref__", "generation", "name", "plain", "table", "value")
+    __slots__ = ("__weakref__", "generation", "materialized", "name", "table", "value")
 
     def __init__(self, table: "WeightTable", name: str, value: Value) -> None:
         self.table = table
         self.name = name
         self.value = value
-        self.plain: torch.Tensor | None = None  # its memory, once it no longer streams
+        self.materialized: torch.Tensor | None = None  # its memory, once it no longer streams
         self.generation = 0  # rises with each write; `value` also changes when the same bytes move
 
     @property
@@ -40,7 +40,7 @@ class Weight:
         return self.value.extent
 
     @property
-    def lock(self) -> Turn:
+    def lock(self) -> SessionLock:
         return self.table.lock
 
     @property
@@ -51,8 +51,8 @@ class Weight:
     @property
     def loaded(self) -> torch.Tensor | None:
         """While the weight is bound, kept or materialized, the tensor on the onload device that holds its value."""
-        if self.plain is not None:
-            return self.plain
+        if self.materialized is not None:
+            return self.materialized
         alias = self.table.aliases.get(self)
         return None if alias is None or alias.state is State.EXPOSED else alias.tensor
 
@@ -73,7 +73,7 @@ class WeightTable:
         self.number = next(_numbers)
         self.weights: weakref.WeakSet[Weight] = weakref.WeakSet()
         self.aliases: Aliases[Weight] = Aliases()
-        self.left_behind = LeftBehind()
+        self.stale_aliases = StaleAliases()
         self.spills = True  # False while RAM has room for every weight and no spill folder was named
         self.backlog = Backlog()
         self.by_row: frozenset[Extent] = frozenset()  # the embedding tables of which only rows are read
@@ -86,7 +86,7 @@ class WeightTable:
 
     def join(self, fetcher: Fetcher) -> None:
         """Use this session's fetcher, lock and engine from now on."""
-        self.fetcher, self.lock = fetcher, fetcher.turn
+        self.fetcher, self.lock = fetcher, fetcher.lock
         self.counters, self.fallbacks = fetcher.counters, fetcher.fallbacks
         self.store.engine, self.store.fallbacks = fetcher.engine, fetcher.fallbacks
         self.note_change(moved=True)
@@ -139,10 +139,10 @@ class WeightTable:
             moving = (weight for weight in (self.weights if weights is None else weights) if weight.extent in moves)
             self.assign({weight: weight.value.moved_to(moves[weight.extent]) for weight in moving}, written=False)
 
-    def make_plain(self, weight: Weight, memory: torch.Tensor) -> None:
+    def materialize(self, weight: Weight, memory: torch.Tensor) -> None:
         """Stop streaming the weight. Its remaining offloaded tensors read and write `memory`, even after `close`."""
-        if weight.plain is None:
-            weight.plain = memory
+        if weight.materialized is None:
+            weight.materialized = memory
             self.note_write(weight)
             self.note_change(moved=True)
 
@@ -152,8 +152,8 @@ class WeightTable:
         self.note_change(moved=False)
 
     def note_write(self, weight: Weight) -> None:
-        if weight.plain is not None:
-            weight.value = Value(Extent.of(weight.plain), phase_of(weight.plain))
+        if weight.materialized is not None:
+            weight.value = Value(Extent.of(weight.materialized), alignment_offset_of(weight.materialized))
         weight.generation += 1
         self.aliases.unshare(weight)
         self.aliases.end_exposure(weight)
@@ -165,7 +165,7 @@ class WeightTable:
 
 
 def bookkeeping(function: _Function) -> _Function:
-    """Runs a function of a table or a weight inside `Turn.change`. Its caller holds the session lock."""
+    """Runs a function of a table or a weight inside `SessionLock.change`. Its caller holds the session lock."""
 
     @wraps(function)
     def change(target: Weight | WeightTable, /, *args: Any, **kwargs: Any) -> Any:

@@ -7,8 +7,8 @@ from itertools import pairwise
 import torch
 
 from offload_disk.runtime.transfer.streams import stream_module
-from offload_disk.runtime.weights.memory import CPU, allocate, copy_at, move
-from offload_disk.store import Extent, Memory, Original, phase_of
+from offload_disk.store import Extent, Memory, Original, alignment_offset_of
+from offload_disk.store.copies import CPU, allocate, copy_at, move
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -16,14 +16,14 @@ class Value:
     """The tensor in `extent` after `casts`. On the CPU its address modulo 64 is `alignment_offset`."""
 
     extent: Extent
-    phase: int
+    alignment_offset: int
     casts: tuple[torch.dtype, ...] = ()
     content: object = field(default_factory=object)  # identifies the stored numbers, also after they move
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Value":
         """The value of a plain tensor. On the CPU it shares the tensor's memory."""
-        return cls(Extent.of(move(tensor.detach(), CPU)), phase_of(tensor))
+        return cls(Extent.of(move(tensor.detach(), CPU)), alignment_offset_of(tensor))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -60,7 +60,7 @@ class Value:
         return replace(self.extent, length=length, encoding=None)
 
     def has_layout_of(self, other: "Value") -> bool:
-        own, its = ((value.dtype, value.extent.shape, value.extent.strides, value.phase) for value in (self, other))
+        own, its = ((v.dtype, v.extent.shape, v.extent.strides, v.alignment_offset) for v in (self, other))
         return own == its
 
     def cast(self, dtype: torch.dtype) -> "Value":
@@ -68,8 +68,8 @@ class Value:
         path = (self.extent.dtype, *self.casts)
         for index, earlier in enumerate(path):
             if earlier == dtype and all(holds(later, dtype) for later in path[index:]):
-                return replace(self, phase=0, casts=self.casts[:index])
-        return replace(self, phase=0, casts=(*self.casts, dtype))
+                return replace(self, alignment_offset=0, casts=self.casts[:index])
+        return replace(self, alignment_offset=0, casts=(*self.casts, dtype))
 
     def moved_to(self, extent: Extent) -> "Value":
         return replace(self, extent=extent)
@@ -85,13 +85,13 @@ class Value:
         for dtype in self.casts:
             tensor = tensor.to(dtype)
         # A device with streams aligns every weight, wherever it lay in its file.
-        if phase_of(tensor) != self.phase and tensor.is_cpu and stream_module(device) is None:
-            return copy_at(tensor, self.phase)
+        if alignment_offset_of(tensor) != self.alignment_offset and tensor.is_cpu and stream_module(device) is None:
+            return copy_at(tensor, self.alignment_offset)
         return tensor
 
     def blank(self, device: torch.device) -> torch.Tensor:
         """Uninitialized memory with this value's layout."""
-        return allocate(self.extent.shape, self.extent.strides, self.dtype, self.phase, device)
+        return allocate(self.extent.shape, self.extent.strides, self.dtype, self.alignment_offset, device)
 
 
 @cache

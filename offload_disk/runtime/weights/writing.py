@@ -6,12 +6,12 @@ from contextlib import contextmanager
 import torch
 
 from offload_disk.errors import OffloadError
-from offload_disk.runtime.torch_private import DisableTorchFunctionSubclass
 from offload_disk.runtime.weights import commits, reading
-from offload_disk.runtime.weights.memory import CPU, copy_of, plain_mode
 from offload_disk.runtime.weights.table import Weight
 from offload_disk.runtime.weights.value import Value
 from offload_disk.store import is_borrowed
+from offload_disk.store.copies import CPU, copy_of, normal_mode
+from offload_disk.torch_private import DisableTorchFunctionSubclass
 
 
 @contextmanager
@@ -19,9 +19,9 @@ def edit(weight: Weight, blank: bool) -> Iterator[torch.Tensor]:
     """Yields a tensor whose content after the block becomes the weight's value. On failure the old value stays."""
     table = weight.table
     with table.locked():
-        if weight.plain is not None:
-            yield weight.plain
-            torch.autograd.graph.increment_version(weight.plain)
+        if weight.materialized is not None:
+            yield weight.materialized
+            torch.autograd.graph.increment_version(weight.materialized)
             table.note_write(weight)
             return
         table.require_open(weight.name)
@@ -30,19 +30,19 @@ def edit(weight: Weight, blank: bool) -> Iterator[torch.Tensor]:
             yield loaded
             torch.autograd.graph.increment_version(loaded)
             return
-        with plain_mode():
+        with normal_mode():
             base = weight.value.blank(table.device) if blank else reading.copy(weight)
         yield base
         commits.commit(weight, Value.of(base))
         if blank:
-            table.left_behind.supersede([weight.name])
+            table.stale_aliases.supersede([weight.name])
 
 
 def assign(old: Weight, tensor: torch.Tensor) -> Weight:
     """The weight that an offloaded tensor has after `.data = tensor`."""
     table = old.table
     with table.locked(), DisableTorchFunctionSubclass():
-        if old.plain is None:
+        if old.materialized is None:
             table.require_open(old.name)
         if tensor.is_meta or tensor.layout != torch.strided or hasattr(tensor, "__tensor_flatten__"):
             raise OffloadError(
@@ -52,14 +52,14 @@ def assign(old: Weight, tensor: torch.Tensor) -> Weight:
         if (loaded := old.loaded) is not None and is_same(tensor, loaded):
             return old
         tensor = tensor.detach().resolve_conj().resolve_neg()
-        with plain_mode():  # a view of a slot or of a mapped file would not stay valid
+        with normal_mode():  # a view of a slot or of a mapped file would not stay valid
             value = Value.of(copy_of(tensor) if is_borrowed(tensor) else tensor)
         weight = table.add(old.name, value)
-        if old.plain is not None and tensor.device == table.device:
-            table.make_plain(weight, tensor.as_subclass(torch.Tensor))
+        if old.materialized is not None and tensor.device == table.device:
+            table.materialize(weight, tensor.as_subclass(torch.Tensor))
             return weight
         table.require_open(old.name)
-        table.left_behind.add(old.name, tensor, weight)
+        table.stale_aliases.add(old.name, tensor, weight)
         commits.commit(weight, value)
         return weight
 
@@ -68,8 +68,8 @@ def expose(weight: Weight) -> torch.Tensor:
     """The value for code that takes its address. The address stays valid until the model's next call."""
     table = weight.table
     with table.locked():
-        if weight.plain is not None:
-            return weight.plain
+        if weight.materialized is not None:
+            return weight.materialized
         table.require_open(weight.name)
         if weight not in table.aliases:
             table.aliases.expose(weight, reading.mapped(weight) if table.device == CPU else _copy_on_device(weight))

@@ -18,8 +18,8 @@ from torch import Tensor
 from offload_disk.errors import OffloadError
 from offload_disk.integrations.loading.state_dicts import StateDict
 from offload_disk.integrations.quantized.weight import QuantizedWeight
-from offload_disk.runtime.torch_private import make_wrapper_subclass, no_torch_function, tree_leaves, tree_map_only
 from offload_disk.store import CPU_ALIGNMENT
+from offload_disk.torch_private import make_wrapper_subclass, no_torch_function, tree_leaves, tree_map_only
 
 SAFETENSORS_SUFFIXES = (".safetensors", ".sft")
 

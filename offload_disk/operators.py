@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from offload_disk.runtime.torch_private import OpOverload, OpOverloadPacket
+from offload_disk.torch_private import OpOverload, OpOverloadPacket
 
 aten = torch.ops.aten
 

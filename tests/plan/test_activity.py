@@ -1,5 +1,5 @@
 from offload_disk.plan import Limits, Tier, make_plan
-from offload_disk.runtime.activity import Activity
+from offload_disk.plan.activity import Activity
 from tests.support.plans import MIB, describe, stack
 
 

@@ -6,7 +6,9 @@ A tiled or chunked VAE's decoder is called many times in a row while the denoise
 from collections import deque
 from statistics import median_low
 
-from offload_disk.plan import Plan, Tier, is_below
+from offload_disk.plan.records import Tier
+from offload_disk.plan.result import Plan
+from offload_disk.plan.tree import is_below
 
 _LONGEST_LOOP = 8  # calls
 _UNPAID_ROUNDS = 2  # rounds that save nothing: the new residents, and later the old ones, must be read

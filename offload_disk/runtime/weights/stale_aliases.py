@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from offload_disk.errors import OffloadError
-from offload_disk.runtime.torch_private import (
+from offload_disk.torch_private import (
     DisableTorchDispatch,
     DisableTorchFunctionSubclass,
     make_subclass,
@@ -26,7 +26,7 @@ class _Record(NamedTuple):
         return self.counter._version != self.version
 
 
-class LeftBehind:
+class StaleAliases:
     def __init__(self) -> None:
         self._records: dict[str, list[_Record]] = {}  # by weight name
 
@@ -60,7 +60,7 @@ class LeftBehind:
                 del self._records[name]
         if written:
             raise OffloadError(
-                f"{written[0]} was written through a tensor that the offloaded model cannot follow: a view from before "
+                f"{written[0]} was written through a tensor that no longer shares its memory: a view from before "
                 "it was offloaded, a tensor that was assigned to it, or a packed entry of a state_dict. Repeat the "
                 "write on the parameter itself."
             )

@@ -19,11 +19,16 @@ import numpy as np
 import torch
 from torch import nn
 
+from offload_disk import operators
 from offload_disk.errors import OffloadError
-from offload_disk.runtime.tensors import operators, savers
+from offload_disk.operators import aten
+from offload_disk.runtime.lock import lock_all
 from offload_disk.runtime.tensors.backward import SavingReferences, as_used, forget_autocast_copies
-from offload_disk.runtime.tensors.operators import aten
-from offload_disk.runtime.torch_private import (
+from offload_disk.runtime.weights import commits, reading, writing
+from offload_disk.runtime.weights.table import Weight, WeightTable
+from offload_disk.store import savers
+from offload_disk.store.copies import CPU, flat, is_dense
+from offload_disk.torch_private import (
     MAY_ASSIGN_DATA,
     DisableTorchFunctionSubclass,
     OpOverload,
@@ -39,10 +44,6 @@ from offload_disk.runtime.torch_private import (
     tree_leaves,
     tree_map_only,
 )
-from offload_disk.runtime.turn import take_all
-from offload_disk.runtime.weights import commits, reading, writing
-from offload_disk.runtime.weights.memory import CPU, flat, is_dense
-from offload_disk.runtime.weights.table import Weight, WeightTable
 
 _OWN_ATTRIBUTES = ("_weight", "_whole", "_is_param")
 _META = torch.device("meta")
@@ -53,7 +54,7 @@ def given_attributes(tensor: torch.Tensor) -> dict[str, Any]:
     return {key: item for key, item in vars(tensor).items() if key not in _OWN_ATTRIBUTES}
 
 
-class StandIn(torch.Tensor):
+class OffloadedTensor(torch.Tensor):
     _weight: Weight
     _whole: bool  # whether it is the weight's whole value in its own shape, and not another view of it
     _original: type[torch.Tensor] = nn.Parameter
@@ -64,14 +65,14 @@ class StandIn(torch.Tensor):
         return cls._original(*args, **kwargs)
 
     @classmethod
-    def of(cls, weight: Weight, like: torch.Tensor | None = None) -> "StandIn":
+    def of(cls, weight: Weight, like: torch.Tensor | None = None) -> "OffloadedTensor":
         """An offloaded tensor for the weight's value, or for the view of it that the meta tensor `like` describes."""
         value = weight.value
         whole = layout = (value.extent.shape, value.extent.strides, 0, value.dtype)
         if like is not None:
             layout = (tuple(like.shape), like.stride(), int(like.storage_offset()), like.dtype)
         with torch.inference_mode(False):
-            self: StandIn = make_wrapper_subclass(cls, *layout[:3], dtype=layout[3], device=_META, dispatch_device=True)
+            self = make_wrapper_subclass(cls, *layout[:3], dtype=layout[3], device=_META, dispatch_device=True)
         self._weight, self._whole = weight, layout == whole
         return self
 
@@ -89,7 +90,7 @@ class StandIn(torch.Tensor):
                 base = data[: len(data) - len(data) % self.dtype.itemsize].view(self.dtype)
             return base.as_strided(self.shape, self.stride(), base.storage_offset() + self.storage_offset())
 
-    def dress(self, tensor: torch.Tensor) -> torch.Tensor:
+    def with_metadata(self, tensor: torch.Tensor) -> torch.Tensor:
         """The real `tensor` with this one's parameter class, `requires_grad` and attributes."""
         if isinstance(self, nn.Parameter):
             tensor = make_subclass(self._original, tensor, self.requires_grad)
@@ -113,14 +114,14 @@ class StandIn(torch.Tensor):
     @data.setter
     def data(self, new: torch.Tensor) -> None:
         with self._table.locked():
-            if isinstance(new, StandIn):
+            if isinstance(new, OffloadedTensor):
                 self.point_to(new._weight, new._meta())
             else:
                 self.point_to(writing.assign(self._weight, new))
 
     def point_to(self, weight: Weight, like: torch.Tensor | None = None) -> None:
         """Become the tensor that `of` makes of these arguments. The caller holds the session lock."""
-        old, twin = self._weight, StandIn.of(weight, like)
+        old, twin = self._weight, OffloadedTensor.of(weight, like)
         # A widening cast, or the cast back, changes nothing for the plan.
         old.table.note_change(moved=weight.extent is not old.value.extent or bool(weight.value.lossy_casts))
         with DisableTorchFunctionSubclass():
@@ -135,20 +136,20 @@ class StandIn(torch.Tensor):
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if len(types) > 1 and any(hasattr(other, "_precedes_stand_ins") for other in types):
+        if len(types) > 1 and any(hasattr(other, "_precedes_offloaded") for other in types):
             return NotImplemented  # the snapshot checks its mapping, and then calls this again
         kwargs = kwargs or {}
         if func is may_assign_data:
-            return isinstance(args[0], StandIn) and _can_take(args[0], args[1])
+            return isinstance(args[0], OffloadedTensor) and _can_take(args[0], args[1])
         name = getattr(func, "__name__", "")
-        if name in operators.BYPASSES and isinstance(args[0], StandIn):  # called as `torch.Tensor.numpy(weight)`
+        if name in operators.BYPASSES and isinstance(args[0], OffloadedTensor):  # as in `Tensor.numpy(weight)`
             return getattr(args[0], name)(*args[1:], **kwargs)
         if name in operators.RESHAPERS_IN_PLACE:
             args[0].data = getattr(args[0].data, name[:-1])(*args[1:], **kwargs)
             return args[0]
         if operators.only_computes(func, kwargs):
             return _compute(func, args, kwargs)
-        if name in ("requires_grad_", "__set__") and args and isinstance(args[0], StandIn):
+        if name in ("requires_grad_", "__set__") and args and isinstance(args[0], OffloadedTensor):
             args[0]._table.note_change(moved=False)
         with DisableTorchFunctionSubclass():
             result = func(*args, **kwargs)
@@ -159,10 +160,10 @@ class StandIn(torch.Tensor):
         return result
 
     def _of_my_class(self, tensor: torch.Tensor) -> torch.Tensor:
-        if isinstance(tensor, self._original) and type(tensor) is not StandIn:
+        if isinstance(tensor, self._original) and type(tensor) is not OffloadedTensor:
             return tensor
-        if not isinstance(tensor, StandIn):
-            return self.dress(tensor)
+        if not isinstance(tensor, OffloadedTensor):
+            return self.with_metadata(tensor)
         view = self.of(tensor._weight, tensor._meta())
         vars(view).update(vars(self))
         return view
@@ -178,19 +179,19 @@ class StandIn(torch.Tensor):
 
     # The following methods access the memory without passing through an operator.
 
-    def __copy__(self) -> "StandIn":
+    def __copy__(self) -> "OffloadedTensor":
         twin = self.of(self._weight, self._meta())
         vars(twin).update(vars(self))
         return twin.requires_grad_(self.requires_grad)  # type: ignore[return-value]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        twin = self.dress(reading.duplicate(self._table, self.fetch(CPU).clone()))  # aligned, as any copy is
+        twin = self.with_metadata(reading.duplicate(self._table, self.fetch(CPU).clone()))  # aligned, as any copy is
         memo[id(self)] = twin
         vars(twin).update(copy.deepcopy(vars(twin), memo))
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return savers.reduce(self.dress(self.mapped()), protocol)
+        return savers.reduce(self.with_metadata(self.mapped()), protocol)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<offloaded {self._weight.name}: {tuple(self.shape)}, {self.dtype}, {self.device}>"
@@ -240,11 +241,11 @@ class StandIn(torch.Tensor):
 
 
 @cache
-def stand_in_class(original: type[torch.Tensor]) -> type[StandIn]:
+def offloaded_class(original: type[torch.Tensor]) -> type[OffloadedTensor]:
     """The offloaded class for a quantizer's `Parameter` subclass. Libraries check both its bases and its name."""
 
     def on_real_tensor(name: str) -> Callable[..., Any]:
-        return lambda self, *args, **kwargs: getattr(self.dress(self.fetch()), name)(*args, **kwargs)
+        return lambda self, *args, **kwargs: getattr(self.with_metadata(self.fetch()), name)(*args, **kwargs)
 
     namespace: dict[str, Any] = {
         name: getattr(torch.Tensor, name) if name in ("to", "cpu", "cuda", "xpu") else on_real_tensor(name)
@@ -254,12 +255,12 @@ def stand_in_class(original: type[torch.Tensor]) -> type[StandIn]:
     # Slots keep our attributes out of `__dict__`, which those libraries pass to the class as keywords.
     namespace |= {"__slots__": ("_weight", "_whole"), "_original": original}
     namespace["_propagates"] = original.__torch_function__ is not no_torch_function
-    return type(original.__name__, (StandIn, original), namespace)
+    return type(original.__name__, (OffloadedTensor, original), namespace)
 
 
-def _can_take(stand_in: StandIn, new: torch.Tensor) -> bool:
+def _can_take(offloaded: OffloadedTensor, new: torch.Tensor) -> bool:
     """Whether a module's conversion can assign `new` as the data. Otherwise it replaces the parameter."""
-    return new.device == stand_in.device if stand_in._table.closed else not new.is_meta
+    return new.device == offloaded.device if offloaded._table.closed else not new.is_meta
 
 
 def _lend(weight: Weight, loans: ExitStack) -> torch.Tensor:
@@ -274,31 +275,31 @@ def _lend(weight: Weight, loans: ExitStack) -> torch.Tensor:
 def _compute(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     if func is nn.functional.embedding and (rows := _look_up(args[0], args[1])) is not None:
         return rows
-    lent: dict[int, tuple[StandIn, torch.Tensor]] = {}
+    lent: dict[int, tuple[OffloadedTensor, torch.Tensor]] = {}
     with ExitStack() as loans:
 
-        def borrow(stand_in: StandIn) -> torch.Tensor:
-            if id(stand_in) not in lent:
-                real = stand_in.view_of(_lend(stand_in._weight, loans))
-                if stand_in._original is nn.Parameter:
-                    real = as_used(stand_in, real, torch.Tensor)
+        def borrow(offloaded: OffloadedTensor) -> torch.Tensor:
+            if id(offloaded) not in lent:
+                real = offloaded.view_of(_lend(offloaded._weight, loans))
+                if offloaded._original is nn.Parameter:
+                    real = as_used(offloaded, real, torch.Tensor)
                 else:
-                    real = stand_in.dress(real)
-                lent[id(stand_in)] = stand_in, real
-            return lent[id(stand_in)][1]
+                    real = offloaded.with_metadata(real)
+                lent[id(offloaded)] = offloaded, real
+            return lent[id(offloaded)][1]
 
         def keep_out_of_slot(result: torch.Tensor) -> torch.Tensor:
-            for stand_in, real in lent.values():
+            for offloaded, real in lent.values():
                 if result is real:
-                    return stand_in
+                    return offloaded
                 if is_alias_of(result, real):  # a view that no schema declares, such as `einsum` may return
                     if result.dtype != real.dtype:
                         return result.clone()
-                    offset = stand_in.storage_offset() + result.storage_offset() - real.storage_offset()
-                    return stand_in.as_strided(result.shape, result.stride(), offset)
+                    offset = offloaded.storage_offset() + result.storage_offset() - real.storage_offset()
+                    return offloaded.as_strided(result.shape, result.stride(), offset)
             return result
 
-        args, kwargs = tree_map_only(StandIn, borrow, (args, kwargs))
+        args, kwargs = tree_map_only(OffloadedTensor, borrow, (args, kwargs))
         if not lent:  # the offloaded tensor is inside a container that only torch can open
             with DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
@@ -311,7 +312,7 @@ def _compute(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any
 
 def _look_up(indices: torch.Tensor, table: torch.Tensor) -> torch.Tensor | None:
     """An embedding lookup that reads only the rows it needs, if the plan says so for this table."""
-    if not isinstance(table, StandIn) or not table._whole or not table.is_contiguous():
+    if not isinstance(table, OffloadedTensor) or not table._whole or not table.is_contiguous():
         return None
     if not reading.is_read_by_row(table._weight):
         return None
@@ -328,17 +329,17 @@ def _dispatch(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         return decompose(op, *args, **kwargs)
     if op is MAY_ASSIGN_DATA:
         return _may_assign(*args)
-    if isinstance(first, StandIn):
+    if isinstance(first, OffloadedTensor):
         weight = first._weight
         if op.is_view and op not in (aten._conj.default, aten._neg_view.default):
-            views = op(*tree_map_only(StandIn, StandIn._meta, args), **kwargs)
-            return tree_map_only(torch.Tensor, lambda view: StandIn.of(weight, view), views)
+            views = op(*tree_map_only(OffloadedTensor, OffloadedTensor._meta, args), **kwargs)
+            return tree_map_only(torch.Tensor, lambda view: OffloadedTensor.of(weight, view), views)
         if op is aten._to_copy.default and kwargs.get("device") == _META:
             return op(first._meta(), **kwargs)
         if op is aten._to_copy.default and _is_plain_cast(first, kwargs):
-            with weight.lock.if_free() as has_turn:
-                if has_turn and weight.loaded is None:
-                    return StandIn.of(commits.cast(weight, kwargs["dtype"]))
+            with weight.lock.if_free() as locked:
+                if locked and weight.loaded is None:
+                    return OffloadedTensor.of(commits.cast(weight, kwargs["dtype"]))
         if op.overloadpacket in operators.METADATA_READERS:
             return op(first._meta(), *args[1:], **{**kwargs, "device": kwargs.get("device") or weight.table.device})
         if op is aten.detach_.default:
@@ -350,7 +351,7 @@ def _dispatch(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _may_assign(target: torch.Tensor, new: torch.Tensor) -> bool:
     """Torch calls this before `target.data = new`, which would give a plain tensor no data if `new` is offloaded."""
-    if isinstance(new, StandIn) and not isinstance(target, StandIn):
+    if isinstance(new, OffloadedTensor) and not isinstance(target, OffloadedTensor):
         raise OffloadError(
             f"The offloaded weight {new._weight.name} cannot be a plain tensor's `.data`. Use a clone()."
         )
@@ -366,7 +367,7 @@ def explain_assignments() -> Callable[[], None]:
     return override_kernel(MAY_ASSIGN_DATA, _may_assign, "AutogradMeta")
 
 
-def _is_plain_cast(source: StandIn, kwargs: dict[str, Any]) -> bool:
+def _is_plain_cast(source: OffloadedTensor, kwargs: dict[str, Any]) -> bool:
     dtype = kwargs.get("dtype") or source.dtype
     return (
         dtype != source.dtype
@@ -381,22 +382,22 @@ def _is_plain_cast(source: StandIn, kwargs: dict[str, Any]) -> bool:
 
 def _run(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run an operator on real tensors, and store what it wrote."""
-    stand_ins = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, StandIn)]
-    written = {arg._weight for arg in operators.written_arguments(op, args, kwargs) if isinstance(arg, StandIn)}
+    operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, OffloadedTensor)]
+    written = {arg._weight for arg in operators.written_arguments(op, args, kwargs) if isinstance(arg, OffloadedTensor)}
     bases: dict[Weight, torch.Tensor] = {}
     # Take the locks that writes must wait for first, before a read takes one that happens to be free.
-    with take_all(weight.lock for weight in written) as loans:
+    with lock_all(weight.lock for weight in written) as loans:
         # The written weights come first and so end last: the reads must be checked before a write is stored.
-        for weight in sorted(dict.fromkeys(each._weight for each in stand_ins), key=lambda each: each not in written):
+        for weight in sorted(dict.fromkeys(each._weight for each in operands), key=lambda each: each not in written):
             if weight in written:
-                uses = [stand_in for stand_in in stand_ins if stand_in._weight is weight]
+                uses = [offloaded for offloaded in operands if offloaded._weight is weight]
                 replaces = op.overloadpacket in operators.OVERWRITERS and len(uses) == 1 and uses[0]._whole
                 bases[weight] = loans.enter_context(writing.edit(weight, blank=replaces))
             else:
                 bases[weight] = _lend(weight, loans)
-        reals = {id(stand_in): stand_in.view_of(bases[stand_in._weight]) for stand_in in stand_ins}
-        args, kwargs = tree_map_only(StandIn, lambda stand_in: reals[id(stand_in)], (args, kwargs))
-        originals = {id(reals[id(stand_in)]): stand_in for stand_in in stand_ins}
+        reals = {id(offloaded): offloaded.view_of(bases[offloaded._weight]) for offloaded in operands}
+        args, kwargs = tree_map_only(OffloadedTensor, lambda offloaded: reals[id(offloaded)], (args, kwargs))
+        originals = {id(reals[id(offloaded)]): offloaded for offloaded in operands}
         result = tree_map_only(torch.Tensor, lambda out: originals.get(id(out), out), op(*args, **kwargs))
         del args, kwargs
         reals.clear()

@@ -21,9 +21,9 @@ def wave_bytes(image_bytes: int) -> int:
     return max(align_up(image_bytes // _WAVES), _LEAST_WAVE)
 
 
-def typical_slot_bytes(plain_bytes: int, image_bytes: int) -> int:
+def typical_slot_bytes(decoded_bytes: int, image_bytes: int) -> int:
     """Estimate a slot for weights not yet compressed. A wave can begin with most of a segment of the one before."""
-    return align_up(plain_bytes + min(image_bytes, wave_bytes(image_bytes) + typical_nbytes(SEGMENT_VALUES)))
+    return align_up(decoded_bytes + min(image_bytes, wave_bytes(image_bytes) + typical_nbytes(SEGMENT_VALUES)))
 
 
 class Unpacking:
@@ -34,7 +34,7 @@ class Unpacking:
     """
 
     def __init__(
-        self, extents: Sequence[Extent], sources: Mapping[int, int], stops: Sequence[int], alignment: int, phased: bool
+        self, extents: Sequence[Extent], sources: Mapping[int, int], stops: Sequence[int], alignment: int, exact: bool
     ) -> None:
         self.stops = stops
         self.offsets: dict[int, int] = {}  # in the slot, of each compressed extent's values
@@ -45,7 +45,7 @@ class Unpacking:
             extent, source = extents[index], sources[index]
             if (encoding := extent.encoding) is None:
                 continue
-            end = self.offsets[index] = align_up(end, alignment) + (extent.phase if phased else 0)
+            end = self.offsets[index] = align_up(end, alignment) + (extent.alignment_offset if exact else 0)
             self.targets.append(Target(encoding, source, end))
             for nbytes, numel in zip(encoding.segments, encoding.segment_numels(), strict=True):
                 wave_start = wave_starts.setdefault(bisect_left(stops, source + nbytes), source)

@@ -18,8 +18,8 @@ import torch
 
 from offload_disk.atomic import atomic_write
 from offload_disk.errors import OffloadError
-from offload_disk.runtime.torch_private import FILE_OPENERS, STORAGE_SHARERS, STORAGE_WRITERS
 from offload_disk.store import OwnMapping, SourceFile, checked, mapping_at, own_mappings
+from offload_disk.torch_private import FILE_OPENERS, STORAGE_SHARERS, STORAGE_WRITERS
 
 _Saver = Callable[..., Any]
 _Sources = Callable[[], Iterable[object]]

@@ -5,14 +5,14 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
-from offload_disk.store import checked, mapping_of, phase_of, span
+from offload_disk.store import alignment_offset_of, checked, mapping_of, span
 from offload_disk.store import extent as extents
 
 CPU = torch.device("cpu")
 
 
 @contextmanager
-def plain_mode() -> Iterator[None]:
+def normal_mode() -> Iterator[None]:
     """Make normal tensors whatever the caller's mode, because an inference tensor has no version to reveal a write."""
     with torch.inference_mode(False), torch.no_grad():
         yield
@@ -45,19 +45,19 @@ def move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def allocate(
-    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, phase: int, device: torch.device
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, alignment_offset: int, device: torch.device
 ) -> torch.Tensor:
     """An uninitialized tensor that covers its whole storage and, on the CPU, starts at `alignment_offset`."""
-    if device.type != "cpu" or phase == 0:
+    if device.type != "cpu" or alignment_offset == 0:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-    end = phase + span(shape, strides, dtype)
-    storage = torch.empty(end, dtype=torch.uint8, device=device).untyped_storage()[phase:end]
+    end = alignment_offset + span(shape, strides, dtype)
+    storage = torch.empty(end, dtype=torch.uint8, device=device).untyped_storage()[alignment_offset:end]
     storage._is_anonymous = True
     return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
 
 
-def copy_at(tensor: torch.Tensor, phase: int) -> torch.Tensor:
-    copy = allocate(tuple(tensor.shape), tensor.stride(), tensor.dtype, phase, tensor.device)
+def copy_at(tensor: torch.Tensor, alignment_offset: int) -> torch.Tensor:
+    copy = allocate(tuple(tensor.shape), tensor.stride(), tensor.dtype, alignment_offset, tensor.device)
     source = flat(tensor.detach())
     with reading_of(source):
         flat(copy).copy_(source)
@@ -65,4 +65,4 @@ def copy_at(tensor: torch.Tensor, phase: int) -> torch.Tensor:
 
 
 def copy_of(tensor: torch.Tensor) -> torch.Tensor:
-    return copy_at(tensor, phase_of(tensor))
+    return copy_at(tensor, alignment_offset_of(tensor))

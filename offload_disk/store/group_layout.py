@@ -10,9 +10,9 @@ import torch
 
 from offload_disk.alignment import BLOCK, align_up
 from offload_disk.io import Segment
-from offload_disk.runtime.transfer.unpacking import Unpacking, wave_bytes
 from offload_disk.store import CPU_ALIGNMENT, Extent, Memory, SourceFile
 from offload_disk.store.runs import Run, merge
+from offload_disk.store.unpacking import Unpacking, wave_bytes
 
 DEVICE_ALIGNMENT = 512
 """The alignment that the device allocator gives a weight of the plain model."""
@@ -75,13 +75,13 @@ class GroupLayout:
     def host_unpacking(self) -> Unpacking:
         """How the host image is decoded. Each wave is one read."""
         stops = self._cuts(wave_bytes(self.image_bytes))[1:]
-        return Unpacking(self.extents, dict(self.image_offsets()), stops, CPU_ALIGNMENT, phased=True)
+        return Unpacking(self.extents, dict(self.image_offsets()), stops, CPU_ALIGNMENT, exact=True)
 
     @cached_property
     def device_unpacking(self) -> Unpacking:
         step = wave_bytes(self.device_bytes)
         stops = [*range(step, self.device_bytes, step), self.device_bytes]
-        return Unpacking(self.extents, dict(enumerate(self.device_offsets)), stops, DEVICE_ALIGNMENT, phased=False)
+        return Unpacking(self.extents, dict(enumerate(self.device_offsets)), stops, DEVICE_ALIGNMENT, exact=False)
 
     def check_files(self) -> None:
         for source in self.files:

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from offload_disk.plan import Tier
-from offload_disk.runtime.transfer.layout import GroupLayout
 from offload_disk.runtime.transfer.ring import Views
+from offload_disk.store.group_layout import GroupLayout
 
 
 @dataclass(frozen=True, eq=False)
-class Load:
+class TransferGroup:
     """Extents that are transferred together: a planned group's, or one weight that is read outside its `forward`."""
 
     name: str
@@ -32,7 +32,7 @@ class Progress(Enum):
 class Transfer:
     """One group on its way into a slot, and in that slot until it is retired."""
 
-    load: Load
+    group: TransferGroup
     progress: Progress = Progress.UNDER_WAY
     users: int = 0  # frames that use it now, and predicted uses. The prefetcher counts them.
     at: int | None = None  # its range of the ring
@@ -41,7 +41,7 @@ class Transfer:
 
     @property
     def layout(self) -> GroupLayout:
-        return self.load.layout
+        return self.group.layout
 
     def cancel(self) -> None:
         """Drop the work that has not started. Safe in any state, and more than once."""

@@ -1,4 +1,4 @@
-"""One test for each private or undocumented part of torch that stand-ins rely on, so that an upgrade fails here."""
+"""One test for each private or undocumented part of torch that the package relies on, so that an upgrade fails here."""
 
 import gc
 import io
@@ -11,8 +11,8 @@ from torch._C import DisableTorchFunctionSubclass, DispatchKey
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
-from offload_disk.runtime import torch_private
-from offload_disk.runtime.torch_private import (
+from offload_disk import torch_private
+from offload_disk.torch_private import (
     STORAGE_SHARERS,
     STORAGE_WRITERS,
     attention_priorities,

@@ -1,4 +1,4 @@
-"""Every private API of torch that the package calls. tests/runtime/test_torch_private.py pins each.
+"""Every private API of torch that the package calls. tests/test_torch_private.py pins each.
 
 Private attributes, such as a module's `_parameters` and a tensor's `_version`, are read where they are needed and
 pinned by the same tests.

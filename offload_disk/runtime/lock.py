@@ -20,8 +20,8 @@ from offload_disk.errors import OffloadError
 
 _Result = TypeVar("_Result")
 _numbers = itertools.count()
-_FIRST_PATIENCE = 0.1  # seconds
-_LENT = nullcontext()
+_FIRST_TIMEOUT = 0.1  # seconds
+_DELEGATED = nullcontext()
 _INTERRUPTED = (
     "An offloaded model was called or changed by a signal handler or a finalizer that interrupted it. "
     "Such code may read weights. Leave the rest to the main program."
@@ -29,16 +29,16 @@ _INTERRUPTED = (
 
 
 @dataclass(eq=False)
-class Baton:
-    team: Container[int]  # the threads' identifiers
-    holder: int
+class Delegation:
+    workers: Container[int]  # the threads' identifiers
+    owner: int
 
 
-class Turn:
+class SessionLock:
     def __init__(self) -> None:
         self.number = next(_numbers)  # several locks are taken in this order
         self.calls: dict[int, Any] = {}  # by thread, the calls into a model that have not returned
-        self.baton: Baton | None = None  # set while the lock is delegated
+        self.delegation: Delegation | None = None  # set while the lock is delegated
         self.rebuild: Callable[[], None] = lambda: None  # recovers from an exception inside `change`
         self._lock: Any = threading.RLock()
         self._changing = False
@@ -51,18 +51,18 @@ class Turn:
 
     def take(self) -> AbstractContextManager[Any]:
         """The lock to hold in a `with` block. It is implemented in C, so Ctrl-C cannot leave it held."""
-        if (baton := self.baton) is not None and threading.get_ident() in baton.team:
-            if self._changing or baton.holder != threading.get_ident():
+        if (delegation := self.delegation) is not None and threading.get_ident() in delegation.workers:
+            if self._changing or delegation.owner != threading.get_ident():
                 raise OffloadError(_INTERRUPTED)
-            return _LENT
+            return _DELEGATED
         if self.is_interrupted:
             raise OffloadError(_INTERRUPTED)
         return self._lock
 
     def take_within(self, seconds: float, taken: ExitStack) -> bool:
         """Like `take`, but with a time limit, and held until `taken` closes. Returns whether it was taken."""
-        if (turn := self.take()) is _LENT or self._lock._is_owned():
-            taken.enter_context(turn)
+        if (lock := self.take()) is _DELEGATED or self._lock._is_owned():
+            taken.enter_context(lock)
             return True
         taken.callback(lambda: self._lock._is_owned() and self._lock.release())  # first, as Ctrl-C may come between
         return bool(self._lock.acquire(timeout=seconds))
@@ -70,8 +70,8 @@ class Turn:
     @contextmanager
     def if_free(self) -> Iterator[bool]:
         """Take the lock if that needs no waiting. Yields whether this thread owns it."""
-        if (baton := self.baton) is not None and threading.get_ident() in baton.team:
-            yield baton.holder == threading.get_ident() and not self._changing
+        if (delegation := self.delegation) is not None and threading.get_ident() in delegation.workers:
+            yield delegation.owner == threading.get_ident() and not self._changing
             return
         if self._lock._is_owned():
             yield not self._changing
@@ -105,19 +105,19 @@ class Turn:
 
     def after_fork(self) -> None:
         """Free the lock, unless this thread owns it. Other threads do not exist in the child."""
-        self.baton = None
+        self.delegation = None
         if not self._lock._is_owned():
             self._lock, self._changing = threading.RLock(), False
 
 
-def take_all(turns: Iterable[Turn]) -> ExitStack:
+def lock_all(locks: Iterable[SessionLock]) -> ExitStack:
     """Take several locks. Models that call each other take them in any order, so on a timeout this starts again."""
-    order, patience = sorted(set(turns), key=lambda turn: turn.number), _FIRST_PATIENCE
+    order, timeout = sorted(set(locks), key=lambda lock: lock.number), _FIRST_TIMEOUT
     while True:
         with ExitStack() as taken:
-            for turn in order[:1]:
-                taken.enter_context(turn.take())
-            busy = next((turn for turn in order[1:] if not turn.take_within(patience, taken)), None)
+            for lock in order[:1]:
+                taken.enter_context(lock.take())
+            busy = next((lock for lock in order[1:] if not lock.take_within(timeout, taken)), None)
             if busy is None:
                 return taken.pop_all()
-        order, patience = [busy, *(turn for turn in order if turn is not busy)], 2 * patience
+        order, timeout = [busy, *(lock for lock in order if lock is not busy)], 2 * timeout

@@ -19,25 +19,25 @@ from offload_disk.errors import OffloadError
 from offload_disk.runtime.model import exchange
 from offload_disk.runtime.model.component import Component
 from offload_disk.runtime.model.inventory import Kind
-from offload_disk.runtime.tensors.stand_in import StandIn
-from offload_disk.runtime.torch_private import DisableTorchFunctionSubclass
+from offload_disk.runtime.tensors.offloaded_tensor import OffloadedTensor
 from offload_disk.runtime.weights import spilling
-from offload_disk.runtime.weights.memory import plain_mode
 from offload_disk.store import is_borrowed
+from offload_disk.store.copies import normal_mode
+from offload_disk.torch_private import DisableTorchFunctionSubclass
 
 
-class _Arrivals:
+class _NewParameters:
     def __init__(self, component: Component) -> None:
         self.component = weakref.ref(component)
         self.nbytes = 0  # of new parameters that the plan has not seen
 
 
-_by_module: weakref.WeakKeyDictionary[nn.Module, _Arrivals] = weakref.WeakKeyDictionary()
+_by_module: weakref.WeakKeyDictionary[nn.Module, _NewParameters] = weakref.WeakKeyDictionary()
 
 
-def expect_arrivals(component: Component) -> None:
+def track_new_parameters(component: Component) -> None:
     """From now on, count the parameters that are assigned to the component's present modules."""
-    _by_module.update(dict.fromkeys(component.module.modules(), _Arrivals(component)))
+    _by_module.update(dict.fromkeys(component.module.modules(), _NewParameters(component)))
 
 
 def watch_assignments() -> Callable[[], None]:
@@ -55,20 +55,20 @@ def _on_assignment(module: nn.Module, name: str, new: nn.Module | nn.Parameter |
         _prepare_for_reducer(new)
     if not isinstance(module, Hashable) or module not in _by_module:
         return
-    arrivals = _by_module[module]
-    component = arrivals.component()
+    pending = _by_module[module]
+    component = pending.component()
     if component is None or component.table.closed or not component.table.spills:
         return
-    turn, backlog = component.table.lock, component.table.backlog
-    with turn.if_free() as has_turn:
+    lock, backlog = component.table.lock, component.table.backlog
+    with lock.if_free() as locked:
         # Only earlier parameters are spilled: this one is not in the model yet, and may still be being filled.
-        if has_turn and not turn.calls and arrivals.nbytes >= backlog.limit:
-            arrivals.nbytes = 0
-            turn.change(_spill_arrivals, component)
+        if locked and not lock.calls and pending.nbytes >= backlog.limit:
+            pending.nbytes = 0
+            lock.change(_spill_new_parameters, component)
     if isinstance(new, nn.Module):
-        _by_module.update({added: arrivals for added in new.modules() if added not in _by_module})
+        _by_module.update({added: pending for added in new.modules() if added not in _by_module})
     tensors = new.parameters() if isinstance(new, nn.Module) else [new]
-    arrivals.nbytes += sum(tensor.numel() * tensor.element_size() for tensor in tensors if _has_memory(tensor))
+    pending.nbytes += sum(tensor.numel() * tensor.element_size() for tensor in tensors if _has_memory(tensor))
 
 
 def _prepare_for_reducer(wrapped: nn.Module) -> None:
@@ -81,15 +81,15 @@ def _prepare_for_reducer(wrapped: nn.Module) -> None:
 
 
 def _has_memory(tensor: torch.Tensor) -> bool:
-    return not isinstance(tensor, StandIn) and not nn.parameter.is_lazy(tensor) and not tensor.is_meta
+    return not isinstance(tensor, OffloadedTensor) and not nn.parameter.is_lazy(tensor) and not tensor.is_meta
 
 
-def _spill_arrivals(component: Component) -> None:
+def _spill_new_parameters(component: Component) -> None:
     table, inventory = component.table, component.take_inventory()
-    with plain_mode(), DisableTorchFunctionSubclass():
+    with normal_mode(), DisableTorchFunctionSubclass():
         parts = [part for part in inventory.parts if part.weight is None and part.kind is Kind.STREAMABLE]
         parts = [part for part in parts if not exchange.is_held(part.tensor)]
-        persisted = {part.place() for part in component.streamable() if not isinstance(part.tensor, StandIn)}
+        persisted = {part.place() for part in component.streamable() if not isinstance(part.tensor, OffloadedTensor)}
         parts = [part for part in parts if part.place() not in persisted and not is_borrowed(part.tensor)]
         component.add_weights(parts, inventory)
         try:
@@ -97,4 +97,4 @@ def _spill_arrivals(component: Component) -> None:
         except OffloadError as error:
             spilling.note_unspilled(table, error)
             return
-        exchange.carry_out(exchange.to_stand_ins(parts), table)
+        exchange.carry_out(exchange.to_offloaded(parts), table)
