@@ -5,7 +5,8 @@ pinned by the same tests.
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
+from operator import call
 from typing import Any
 
 import torch
@@ -75,6 +76,20 @@ def any_mode() -> bool:
 
 def _dispatch_modes() -> list[Any]:
     return list(map(_C._get_dispatch_stack_at, range(_C._len_torch_dispatch_stack())))
+
+
+def detach_undispatched(tensor: torch.Tensor) -> torch.Tensor:
+    """A `torch.Tensor` that shares the tensor's version, made without asking its `__torch_dispatch__`.
+
+    No bytecode runs while dispatch is off, because a signal handler would then read garbage from offloaded tensors.
+    """
+    guards: list[Any] = []  # dispatch is off for as long as a guard lives
+    switch_off = partial(guards.extend, map(call, [DisableTorchDispatch]))
+    steps: list[Callable[[], Any]] = [switch_off, partial(make_subclass, torch.Tensor, tensor, False), guards.clear]
+    try:
+        return list(map(call, steps))[1]
+    finally:
+        guards.clear()
 
 
 def global_forward_hooks() -> tuple[dict[int, Any], ...]:

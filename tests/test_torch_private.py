@@ -214,3 +214,22 @@ def test_a_backward_pass_is_recognized_and_can_be_followed_by_a_callback():
     leaf.register_hook(hook)
     leaf.sum().backward()
     assert seen == [True, "after"] and not torch_private.in_backward()
+
+
+def test_an_undispatched_detach_shares_the_version_and_no_handler_can_run_while_dispatch_is_off():
+    class Sevens(torch.Tensor):
+        __torch_function__ = torch_private.no_torch_function
+
+        @classmethod
+        def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+            return torch.tensor(7)
+
+    tensor, seen = torch_private.make_wrapper_subclass(Sevens, (3,)), []
+    sys.setprofile(lambda *_: seen.append(int(tensor.sum())))
+    try:
+        detached = torch_private.detach_undispatched(tensor)
+    finally:
+        sys.setprofile(None)
+    torch.autograd.graph.increment_version(tensor)
+    assert type(detached) is torch.Tensor and detached.shape == (3,) and detached._version == tensor._version == 1
+    assert set(seen) == {7}

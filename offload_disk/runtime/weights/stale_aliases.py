@@ -7,12 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from offload_disk.errors import OffloadError
-from offload_disk.torch_private import (
-    DisableTorchDispatch,
-    DisableTorchFunctionSubclass,
-    make_subclass,
-    set_data,
-)
+from offload_disk.torch_private import DisableTorchFunctionSubclass, detach_undispatched, set_data
 
 
 class _Record(NamedTuple):
@@ -36,8 +31,7 @@ class StaleAliases:
             if tensor.is_inference():
                 return
             with torch.inference_mode(False):
-                with DisableTorchDispatch():  # a wrapper tensor has a version of its own
-                    counter = make_subclass(torch.Tensor, tensor, False)
+                counter = detach_undispatched(tensor)  # a wrapper tensor has a version of its own
                 set_data(counter, counter.new_empty(0))
             memory = weakref.ref(tensor.untyped_storage())
         self._records.setdefault(name, []).append(_Record(weakref.ref(successor), memory, counter, counter._version))
