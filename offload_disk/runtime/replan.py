@@ -11,8 +11,8 @@ from offload_disk.alignment import BLOCK
 from offload_disk.errors import OffloadError
 from offload_disk.interrupts import uninterrupted
 from offload_disk.io import trim_heap
-from offload_disk.plan import Footprint, Group, Plan, Tier, format_size, refit
-from offload_disk.runtime.budgets import Budgets, Demand, plan_within
+from offload_disk.plan import BudgetError, Footprint, Group, Plan, Tier, format_size, refit
+from offload_disk.runtime.budgets import Budgets, Demand, is_on_cpu, plan_within
 from offload_disk.runtime.execution.hooks import Hooks
 from offload_disk.runtime.model.component import Component
 from offload_disk.runtime.model.inventory import Kind
@@ -27,6 +27,9 @@ from offload_disk.store.runs import read_unit
 
 _COMPRESSED_SHARE = 64
 """A compressed file is only written for at least 1/64 of a model, so small edits stay uncompressed."""
+_ADAPTER_SHARE = 4
+_MOST_ADAPTER_BYTES = 1 << 30
+"""Adapters stream once they take over a quarter of the budget, or over 1 GiB where there is no budget."""
 
 
 class Replan:
@@ -42,10 +45,7 @@ class Replan:
 
     def run(self, favoured: Callable[[str], frozenset[str]]) -> Program:
         """Make a new plan and apply it. `favoured` gives the modules of each component that get memory first."""
-        for component in self._components.values():
-            plain = [p for p in component.parts if p.weight is None and p.kind in (Kind.STREAMABLE, Kind.PARKED)]
-            component.add_weights(plain, component.inventory)
-        plan = self._plan(favoured)
+        plan = self._first_plan(favoured)
         while self._store(plan):  # storing changes the sizes, since a file has other padding
             plan = self._plan(favoured)
         self._drop_residents(plan)
@@ -72,12 +72,33 @@ class Replan:
         self._drop_residents(plan)
         return self._apply_plan(plan)
 
+    def _first_plan(self, favoured: Callable[[str], frozenset[str]]) -> Plan:
+        """Adapters stay on the onload device, unless they are large or no plan has room for them."""
+        components = self._components.values()
+        sizes = {id(part.tensor): part.nbytes for component in components for part in component.adapters_in_files()}
+        budget = self._budgets.host if is_on_cpu(self._settings) else self._budgets.device
+        if sum(sizes.values()) <= (_MOST_ADAPTER_BYTES if budget is None else budget // _ADAPTER_SHARE):
+            try:
+                self._add_weights()
+                return self._plan(favoured)
+            except BudgetError:
+                if not sizes:
+                    raise
+        for component in components:
+            component.stream_adapters()
+        self._add_weights()
+        return self._plan(favoured)
+
+    def _add_weights(self) -> None:
+        for component in self._components.values():
+            component.add_weights(component.parts_without_weights(), component.inventory)
+
     def _plan(self, favoured: Callable[[str], frozenset[str]]) -> Plan:
         models = [replace(each.describe(name), favoured=favoured(name)) for name, each in self._components.items()]
         sources = {weight.extent.source for each in self._components.values() for weight in each.weights()}
         demand = Demand(
             fixed=self._bytes(Kind.FIXED, Kind.OPAQUE),
-            parked=self._bytes(Kind.PARKED),
+            parked=self._parked_bytes(),
             read_unit=max([BLOCK, *map(read_unit, sources)]),
             footprint=cache(self._footprint),
             widened=self._widened_bytes,
@@ -95,6 +116,12 @@ class Replan:
     def _bytes(self, *kinds: Kind) -> int:
         parts = (part for component in self._components.values() for part in component.parts if part.kind in kinds)
         return sum({id(part.tensor): part.nbytes for part in parts}.values())
+
+    def _parked_bytes(self) -> int:
+        """An inactive adapter that rests in its file takes no RAM."""
+        parts = (part for component in self._components.values() for part in component.parts)
+        values = (part.weight.value for part in parts if part.kind is Kind.PARKED and part.weight)
+        return sum(extent.length for extent in {value.extent for value in values if value.in_memory})
 
     def _weights(self, group: Group) -> list[Weight]:
         return self._components[group.component].weights(group)
@@ -116,17 +143,23 @@ class Replan:
         nbytes = sum(weight.value.narrowed_extent().length for weight in weights)
         spilling.configure(table, spills, nbytes, self._budgets.host)
         before = [weight.value for weight in weights]
+        # The model's own copies are found again by their contents, which an adapter must not change.
+        adapters = {part.weight for part in component.inventory.adapters}
+
+        def own(weights: list[Weight]) -> list[Weight]:
+            return [weight for weight in weights if weight not in adapters]
+
         try:
-            uncompressed = spilling.compressible(table, on_disk + resident) if settings.compress else []
+            uncompressed = spilling.compressible(table, own(on_disk + resident)) if settings.compress else []
             if sum(weight.value.narrowed_extent().length for weight in uncompressed) * _COMPRESSED_SHARE > nbytes:
                 # All of them, so that the file does not depend on the budgets and a later run finds it again.
-                spilling.compress(table, weights)
+                spilling.compress(table, own(weights))
                 return True
             spilling.store_casts(table, on_disk + resident)
             spilling.spill(table, on_disk + (self._weights_in(plan, name, Tier.DEVICE) if spills else []))
             if settings.stage_checkpoint is not False:
                 force = bool(settings.stage_checkpoint)
-                spilling.stage(table, on_disk + (resident if force else []), force)
+                spilling.stage(table, own(on_disk + (resident if force else [])), force)
             spilling.reclaim(table)
         except OffloadError as error:
             if self._strict:

@@ -220,7 +220,9 @@ class Session:
     def _update_plan(self, strict: bool) -> None:
         models = list(self._models)
         self._take_writes()
-        change = max((m.component.refresh() for m in models if m.component.may_have_changed), default=Change.NONE)
+        # Only the model that is being called has looked for changes, but a plan is made for all of them.
+        changed = [m.component for m in models if m.component.may_have_changed or m.component.has_new_modules()]
+        change = max((component.refresh() for component in changed), default=Change.NONE)
         if self._planned_for != len(models):
             change = Change.STRUCTURE
         if change is Change.NONE:

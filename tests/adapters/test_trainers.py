@@ -56,7 +56,6 @@ def test_the_picture_is_that_of_the_merged_model(family, trainer, kind, tmp_path
     with closing(stream(pipe, tmp_path / "spill")) as offload:
         written = offload.stats().bytes_written
         name = load_adapter(pipe, tmp_path / "style.safetensors", scale=0.7)
-        assert offload.plan.groups
         assert (generate(pipe) - expected).abs().max() < (without - expected).abs().max() / 300
         assert offload.stats().bytes_read > 0 and offload.stats().bytes_written == written
         pipe.set_adapters(name, 0.0)

@@ -1,5 +1,6 @@
 """One offloaded model: its inventory, its weights, and whether those still match the plan."""
 
+import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from enum import IntEnum
@@ -22,7 +23,7 @@ from offload_disk.runtime.transfer.streams import stream_module
 from offload_disk.runtime.weights import commits, spilling
 from offload_disk.runtime.weights.table import Weight, WeightTable
 from offload_disk.runtime.weights.value import Value
-from offload_disk.store import Extent, Store, alignment_offset_of, bytes_of
+from offload_disk.store import Extent, Store, alignment_offset_of, bytes_of, is_borrowed
 from offload_disk.store.copies import CPU, normal_mode
 from offload_disk.torch_private import DisableTorchFunctionSubclass
 
@@ -52,6 +53,7 @@ class Component:
         self._planned: tuple[int, Any, Any] = -1, None, None  # the table's moves, structure and extents when planned
         self._repacker = Repacker()
         self.training = Training()
+        self._streamed_adapters = weakref.WeakKeyDictionary[nn.Module, set[str]]()  # the keys of their parameters
         self._in_use: set[str] = set()  # weights that stay in memory because another thread was using them
         # Where persisted weights came from, by their place in the module, since wrapping a layer changes its name.
         self._origins: dict[tuple[int, str], Value] = {}
@@ -85,7 +87,26 @@ class Component:
             self.conventions,
             self._repacker,
             lambda name: name in self.training.names or name in self._in_use or name.startswith(excluded),
+            {id(module._parameters.get(key)) for module, keys in self._streamed_adapters.items() for key in keys},
         )
+
+    def adapters_in_files(self) -> list[Part]:
+        """The frozen weights of adapters that stay on the device so far, and could stream from their own files."""
+        with DisableTorchFunctionSubclass():
+            fixed = (part for part in self.inventory.adapters if part.kind is Kind.FIXED)
+            frozen = (part for part in fixed if not part.tensor.requires_grad)
+            return [part for part in frozen if (id(part.holder), part.key) in self._origins or _is_mapped(part)]
+
+    def parts_without_weights(self) -> list[Part]:
+        """Those that may leave memory. A new adapter is among them, so that its place in its file is remembered."""
+        leaving = [part for part in self.parts if part.kind in (Kind.STREAMABLE, Kind.PARKED)]
+        return [part for part in (*leaving, *filter(_is_mapped, self.adapters_in_files())) if part.weight is None]
+
+    def stream_adapters(self) -> None:
+        """From now on, those weights stream with their blocks while their adapter is active."""
+        for part in self.adapters_in_files():
+            self._streamed_adapters.setdefault(part.owner, set()).add(part.key)
+        self.inventory = self.take_inventory()
 
     def streamable(self, names: Iterable[str] | None = None) -> list[Part]:
         parts = self.parts if names is None else (part for name in names for part in self.inventory.by_name[name])
@@ -106,6 +127,9 @@ class Component:
                 changed |= self.training.look((self.take_inventory() if changed else self.inventory).parts)
         if changed:
             self.table.note_change(moved=True)
+
+    def has_new_modules(self) -> bool:
+        return self._watch is not None and self._watch.changed()
 
     def check_weights(self) -> None:
         """Stop using a damaged compressed file, and raise if a stale alias was written."""
@@ -281,3 +305,7 @@ class Component:
         self.inventory, self._watch, self._planned, self._origins = Inventory(), None, (-1, None, None), {}
         self.separable_layers = {}
         self.table.close()
+
+
+def _is_mapped(part: Part) -> bool:
+    return type(part.tensor) is nn.Parameter and is_borrowed(part.tensor)

@@ -1,6 +1,6 @@
 """Finds every tensor that a model holds, and decides which of them may stream."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
@@ -73,6 +73,7 @@ class Inventory:
     wrappers: list[tuple[dict[str, Any], str]] = field(default_factory=list)  # where wrapper tensors are
     outermost: list[tuple[dict[str, Any], str]] = field(default_factory=list)  # those of them that a module holds
     unloaded: list[str] = field(default_factory=list)  # on the meta device, as an adapter is until it is loaded
+    adapters: list[Part] = field(default_factory=list)  # those of the parts that belong to an adapter
 
     @cached_property
     def by_name(self) -> dict[str, list[Part]]:
@@ -103,9 +104,17 @@ def _stored(part: Part) -> tuple[Any, ...]:
 
 
 def take_inventory(
-    root: nn.Module, table: WeightTable, conventions: Conventions, repacker: Repacker, stays: Callable[[str], bool]
+    root: nn.Module,
+    table: WeightTable,
+    conventions: Conventions,
+    repacker: Repacker,
+    stays: Callable[[str], bool],
+    streamed_adapters: Container[int],
 ) -> Inventory:
-    """List the model's tensors. `stays` tells by its name whether a weight must remain a plain tensor."""
+    """List the model's tensors. `stays` tells by its name whether a weight must remain a plain tensor.
+
+    An adapter's weight does, unless its `id` is among `streamed_adapters`.
+    """
     found, adapters = Inventory(), conventions.adapters(root)
 
     def add(name: str, owner: nn.Module, holder: dict[str, Any], key: str, kind: Kind, cls: type[torch.Tensor]) -> None:
@@ -149,7 +158,9 @@ def take_inventory(
                     if tensor is None:
                         continue
                     name, kind = f"{path}.{key}" if path else key, Kind.STREAMABLE
-                    if id(tensor) in adapters:
+                    if id(tensor) in streamed_adapters and not stays(name):
+                        kind = Kind.STREAMABLE if adapters.get(id(tensor)) else Kind.PARKED
+                    elif id(tensor) in adapters:
                         kind = Kind.FIXED if adapters[id(tensor)] or table.device.type == "cpu" else Kind.PARKED
                     elif stays(name) or _never_streams(module, key):
                         kind = Kind.FIXED
@@ -160,6 +171,7 @@ def take_inventory(
                         large = place[attribute].nbytes >= _LEAST_COMPANION or place[attribute].shape == tensor.shape
                         add(name, module, place, attribute, kind if large else Kind.FIXED, torch.Tensor)
         _fix_shared_memory(found.parts)
+    found.adapters = [part for part in found.parts if id(part.tensor) in adapters]
     return found
 
 
