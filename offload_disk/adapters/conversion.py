@@ -10,6 +10,7 @@ from offload_disk.adapters.files import AdapterFile
 from offload_disk.adapters.keys import Entry
 from offload_disk.integrations.internals import internals_of
 from offload_disk.integrations.loading.single_files.tracing import SingleFile, sources_of, value_of
+from offload_disk.integrations.loading.state_dicts import StateDict
 
 _MIXIN = "LoraLoaderMixin"
 
@@ -21,7 +22,7 @@ def converted(file: AdapterFile, entries: Sequence[Entry], target: Any, model: A
     if loader is None:
         return None
     try:
-        given = SingleFile(None, stored, stored).traced()
+        given = SingleFile(None, stored, StateDict(stored)).traced()
         for entry in entries:
             if "down" in entry.keys:
                 # Converters disagree on alphas, so they are given none that matters.

@@ -60,7 +60,7 @@ class LowRank(Delta):
     def matrix(self, dtype: torch.dtype) -> Tensor:
         return self.up.to(dtype) @ self.down.to(dtype)
 
-    def rows(self, start: int, stop: int) -> Delta:
+    def rows(self, start: int, stop: int) -> "LowRank":
         return LowRank(self.up[start:stop], self.down)
 
     def linear(self, x: Tensor) -> Tensor:
@@ -80,7 +80,7 @@ class LowRank(Delta):
 class Hadamard(Delta):
     """LoHa: the product, element by element, of two matrices of low rank."""
 
-    def __init__(self, first: Delta, second: Delta) -> None:
+    def __init__(self, first: LowRank, second: LowRank) -> None:
         super().__init__()
         self.first, self.second = first, second
 
@@ -89,6 +89,15 @@ class Hadamard(Delta):
 
     def rows(self, start: int, stop: int) -> Delta:
         return Hadamard(self.first.rows(start, stop), self.second.rows(start, stop))
+
+    def linear(self, x: Tensor) -> Tensor:
+        """Its rank is at most the product of the two ranks. While that is low, the whole difference is not made."""
+        first, second = self.first, self.second
+        rows, columns = _sizes(first)
+        if len(first.down) * len(second.down) * (rows + columns) >= rows * columns:
+            return super().linear(x)
+        narrow = functional.linear(x, (first.down.to(x.dtype)[:, None] * second.down.to(x.dtype)).flatten(0, 1))
+        return functional.linear(narrow, (first.up.to(x.dtype)[..., None] * second.up.to(x.dtype)[:, None]).flatten(1))
 
 
 class Kronecker(Delta):

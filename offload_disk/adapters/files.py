@@ -6,13 +6,15 @@ import os
 import re
 import warnings
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import safetensors
 import torch
+from huggingface_hub import hf_hub_download, model_info
+from huggingface_hub.errors import RemoteEntryNotFoundError
 from torch import Tensor
 
 from offload_disk.adapters.keys import DENOISER, UNNAMED, Entry
@@ -95,13 +97,11 @@ def _local_file(source: str) -> Path:
     if found is None or Path(path.parts[0]).exists():  # a mistyped path is not sent to the hub
         raise ArgumentError(f"{source!r} is no file or folder. An adapter on the hub is written OWNER/NAME[/FILE].")
     repository = found["repository"]
-    name = found["file"] or choose_file(huggingface_hub.list_repo_files(repository), source)
-    wanted = [file for file in (name, config_beside(name)) if file]
-    return Path(huggingface_hub.snapshot_download(repository, allow_patterns=list(map(_literal, wanted))), name)
-
-
-def _literal(name: str) -> str:
-    return name.replace("[", "[[]")
+    name = found["file"] or choose_file([each.rfilename for each in model_info(repository).siblings or ()], source)
+    if config := config_beside(name):
+        with suppress(RemoteEntryNotFoundError):
+            hf_hub_download(repository, config)
+    return Path(hf_hub_download(repository, name))
 
 
 def _configs(path: Path, header: Mapping[str, str]) -> dict[str, dict[str, Any]]:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from offload_disk.integrations.adapters import unwrapped_name
+
 DENOISER = "denoiser"
 UNNAMED = ""
 """The part of the keys that name no component. It is for the denoiser, unless the caller names another model."""
@@ -66,7 +68,7 @@ def entries_of(tensors: Mapping[str, Tensor], components: Collection[str] = ()) 
         if role in _OF_OTHER_PARAMETERS:
             parameter, role = _OF_OTHER_PARAMETERS[role]
             layer = f"{layer}.{parameter}"
-        part, layer = _split_part(layer.replace("base_model.model.", ""), components)
+        part, layer = _split_part(unwrapped_name(layer).replace("base_model.model.", ""), components)
         for pattern, replacement in _OLD_DIFFUSERS_NAMES.items():
             layer = re.sub(pattern, replacement, layer)
         entry = entries.setdefault((part, flattened(layer)), Entry(part, layer))

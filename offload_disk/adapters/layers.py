@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from offload_disk.adapters.deltas import Update
 from offload_disk.adapters.places import Place
 from offload_disk.errors import OffloadError
-from offload_disk.integrations.adapters import adapter_layers
 from offload_disk.integrations.internals import internals_of
 
 
@@ -183,11 +182,9 @@ class _LoadedConfig(LoraConfig):
 
 
 def attach(model: Any, name: str, updates: Mapping[Place, Update]) -> None:
-    """The new adapter is off until it is given a scale."""
-    active = next((list(layer.active_adapters) for layer in adapter_layers(model)), [])
+    """The new adapter is off until it is activated."""
     for place, update in updates.items():
         holder = _layer_at(model, place) if place.is_layer else _parameter_at(place)
-        holder.set_adapter(holder.active_adapters or active)
         holder.updates[name], holder.scaling[name] = update.train(model.training), 1.0
     model.peft_config = getattr(model, "peft_config", {}) | {name: _LoadedConfig(inference_mode=True)}
     model._hf_peft_config_loaded = True

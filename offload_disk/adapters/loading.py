@@ -20,9 +20,8 @@ from offload_disk.adapters.keys import DENOISER, UNNAMED, Entry, entries_of
 from offload_disk.adapters.matching import Match, match
 from offload_disk.adapters.originals import likely_model
 from offload_disk.adapters.places import Places
-from offload_disk.adapters.scales import check_scale, models_of
+from offload_disk.adapters.scales import check_scale, models_of, scales_of, turn_on
 from offload_disk.errors import ArgumentError, OffloadError, OffloadWarning
-from offload_disk.integrations.adapters import adapter_layers
 from offload_disk.runtime.tensors.offloaded_tensor import OffloadedTensor
 
 _NAMES_SHOWN = 3
@@ -69,12 +68,11 @@ def apply_adapter(
             _move(models[each], found)
         for message in unused:
             warnings.warn(message, OffloadWarning, stacklevel=3)
-    for each, found in matches.items():
-        attach(models[each], name, found.updates)
-    for layer in (layer for model in models.values() for layer in adapter_layers(model)):
-        layer.set_adapter([*(other for other in layer.active_adapters if other != name), name])
-        if name in getattr(layer, "scaling", ()):
-            layer.set_scale(name, float(scale))
+    for each, model in models.items():
+        others = scales_of(model)
+        if each in matches:
+            attach(model, name, matches[each].updates)
+        turn_on(model, name, scale, beside=others)
     # `set_adapters` passes over a component that diffusers has no LoRAs for, such as FLUX's T5.
     if hasattr(target, "_lora_loadable_modules") and (more := matches.keys() - set(target._lora_loadable_modules)):
         target._lora_loadable_modules = [*target._lora_loadable_modules, *sorted(more)]
@@ -135,8 +133,8 @@ def _matches(
             matches |= _match_part(target, models, home, file, entries, may_convert=part in _MAIN)
     if not any(found.updates for found in matches.values()):
         raise OffloadError(f"The LoRA {file.label} has no weights for {component or 'this model'}.")
-    if keys := next((found.image_branch for found in matches.values() if found.image_branch), None):
-        unused.append(f"The LoRA {file.label} has weights for an image encoder that this model lacks: {_listed(keys)}.")
+    if keys := list(dict.fromkeys(key for found in matches.values() for key in found.unneeded)):
+        unused.append(f"The LoRA {file.label} has weights for parts that this model does without: {_listed(keys)}.")
     return matches, unused
 
 
@@ -160,9 +158,10 @@ def _match_part(
     faults = [f"It has no layer for {_listed(found.unknown)}."] if found.unknown else []
     faults += [f"{_listed(found.misfits, '; ')}."] if found.misfits else []
     if model := likely_model(file.tensors, file.header):
-        faults.append(f"The file seems to be for {model}{'' if found.unknown else ', perhaps of another size'}.")
+        faults.append(f"The file seems to be for {model}.")
+    verdict = "is for another model than" if len(found.unknown) > len(found.updates) else "does not fit"
     whose = f"{home} ({type(models[home]).__name__})"
-    raise OffloadError(f"The LoRA {file.label} is for another model than this {whose}. {' '.join(faults)}")
+    raise OffloadError(f"The LoRA {file.label} {verdict} this {whose}. {' '.join(faults)}")
 
 
 def _likeliest_encoder(entries: Sequence[Entry], models: Mapping[str, nn.Module]) -> list[str]:

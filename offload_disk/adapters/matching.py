@@ -1,5 +1,6 @@
 """Turn a file's entries into updates of one model's parameters, and account for every tensor. No model is changed."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,8 +12,8 @@ from torch import Tensor, nn
 
 from offload_disk.adapters.deltas import Delta, Update, Whole, delta_of, frozen
 from offload_disk.adapters.files import AdapterFile
-from offload_disk.adapters.keys import Entry, flattened
-from offload_disk.adapters.originals import WAN_IMAGE_BRANCH
+from offload_disk.adapters.keys import Entry
+from offload_disk.adapters.originals import is_optional
 from offload_disk.adapters.places import Place, Places
 
 _MAGNITUDES = ("dora_scale", "magnitude")
@@ -24,7 +25,7 @@ class Match:
     updates: dict[Place, Update] = field(default_factory=lambda: defaultdict(Update))  # a layer's is under its weight
     unknown: list[str] = field(default_factory=list)  # keys that name no layer
     misfits: list[str] = field(default_factory=list)  # each with its reason
-    image_branch: list[str] = field(default_factory=list)  # keys for an image encoder that the model does not take
+    unneeded: list[str] = field(default_factory=list)  # keys for an optional part that the model does not have
     _magnitudes: list[tuple[Sequence[Place], Tensor]] = field(default_factory=list)
 
     @property
@@ -59,15 +60,17 @@ def match(file: AdapterFile, entries: Iterable[Entry], model: nn.Module, places:
     found = Match()
     for entry in entries:
         pieces = places.find(entry.layer)
-        if not pieces and type(model).__name__.startswith("Wan") and WAN_IMAGE_BRANCH.search(flattened(entry.layer)):
-            found.image_branch.append(entry.key)
+        if (not pieces or isinstance(pieces[0].module, nn.Embedding)) and _is_zero(entry):
+            continue  # as extracting from two checkpoints leaves it. A token table would be copied for nothing.
+        if not pieces and is_optional(model, entry.layer):
+            found.unneeded.append(entry.key)
         elif not pieces or "unknown" in entry.keys:
             found.unknown.append(entry.key)
         else:
             try:
                 _check_called(model, pieces)
                 _add(found, file, entry, pieces)
-            except ValueError as error:
+            except (ValueError, TypeError, re.error) as error:  # the last two come from a malformed config
                 found.misfits.append(f"{entry.key} {error}")
     return found
 
@@ -103,6 +106,11 @@ def _add(found: Match, file: AdapterFile, entry: Entry, pieces: Sequence[Place])
         if not can_be or len(shape) < 2 or magnitude.numel() != shape[0 if by_row else 1]:
             raise ValueError(f"has magnitudes of {list(magnitude.shape)} for a weight of {list(shape)}")
         found._magnitudes.append((pieces, magnitude.flatten() if by_row else magnitude))
+
+
+def _is_zero(entry: Entry) -> bool:
+    roles = entry.tensors.keys() - {"alpha"}
+    return roles in ({"diff"}, {"up", "down"}) and any(not entry.tensors[role].float().any() for role in roles)
 
 
 def _split(delta: Delta, pieces: Sequence[Place]) -> list[Delta]:

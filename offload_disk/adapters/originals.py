@@ -115,8 +115,12 @@ _UNET = {
 }
 _BY_CLASS = {"Flux|Chroma": _FLUX, "SD3": _SD3, "Wan|SkyReels|ChronoEdit": _WAN, "ZImage": _Z_IMAGE}
 
-WAN_IMAGE_BRANCH = re.compile(r"img_emb|image_embedder|cross_attn_(norm_)?[kv]_img|attn2_(add_[kv]_proj|norm_added_k)")
-"""The layers for Wan 2.1's image encoder. Wan 2.2 has neither, and lightx2v's own adapters for it still have these."""
+_OPTIONAL = {
+    # Wan 2.2 has no image encoder. lightx2v's own adapters for it still have the layers that take Wan 2.1's.
+    "Wan": r"img_emb|image_embedder|cross_attn_(norm_)?[kv]_img|attn2_(add_[kv]_proj|norm_added_k)",
+    # The heads of an encoder, which a pipeline's class leaves out if it does not use them.
+    "": r"(^|_)(text_projection|lm_head|logit_scale)$",
+}
 
 _MARKS = {
     "HunyuanVideo": r"double_blocks_\d+_img_mlp_fc|individual_token_refiner|single_blocks_\d+_modulation_linear",
@@ -145,6 +149,11 @@ def original_names(model: Any) -> Callable[[str], str]:
         return name
 
     return rename
+
+
+def is_optional(model: Any, layer: str) -> bool:
+    """Whether this is the right model for an adapter of that layer, although it has no such layer."""
+    return any(kind in type(model).__name__ and re.search(names, flattened(layer)) for kind, names in _OPTIONAL.items())
 
 
 def likely_model(tensors: Mapping[str, Tensor], header: Mapping[str, str]) -> str | None:

@@ -76,11 +76,18 @@ class Places:
         self._by_name: dict[str, list[Place]] = {}
         originals: dict[str, list[Place]] = defaultdict(list)
         rename, modules = original_names(model), dict(model.named_modules(remove_duplicate=False))
+        # T5 has its token table under two names, and calls only the module that has the second.
+        tables = {
+            id(each._parameters.get("weight")): path for path, each in modules.items() if isinstance(each, nn.Embedding)
+        }
         for path, module in modules.items():
+            called = (
+                tables.get(id(module._parameters.get("weight")), path) if isinstance(module, nn.Embedding) else path
+            )
             keys = [key for key, parameter in module._parameters.items() if parameter is not None]
             for key in {*keys, "bias"} if isinstance(module, nn.Linear) else keys:
                 name = unwrapped_name(f"{path}.{key}").lstrip(".")
-                self._by_name[self._normal(name)] = [place := Place(path, module, key)]
+                self._by_name[self._normal(name)] = [place := Place(called, modules[called], key)]
                 parent = modules.get(name.rpartition(".")[0].rpartition(".")[0])
                 swapped = type(parent).__name__ == "AdaLayerNormContinuous" and place.is_layer
                 originals[self._normal(rename(name))].append(replace(place, swapped=swapped))

@@ -1,7 +1,7 @@
 """Read and set the scales of a pipeline's or a model's adapters, whoever loaded them."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from numbers import Real
 from typing import Any
 
@@ -25,6 +25,13 @@ def set_scales(pipeline: Any, scales: Mapping[str, float]) -> None:
         _activate(layer, list(scales), enabled=True)
         for name, scale in scales.items():
             layer.set_scale(name, float(scale))
+
+
+def turn_on(model: nn.Module, name: str, scale: float, beside: Collection[str]) -> None:
+    """The adapters `beside` it keep their scales, which may differ from layer to layer."""
+    for layer in _layers(model):
+        _activate(layer, [*beside, name], enabled=True)
+        layer.set_scale(name, float(scale))
 
 
 def scales_of(pipeline: Any) -> dict[str, float]:

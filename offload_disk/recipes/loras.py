@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from offload_disk.adapters import set_scales
+from offload_disk.adapters import scales_of, set_scales
 from offload_disk.adapters.files import USUAL_STEMS, AdapterFile, choose_file, config_beside, read_adapter
 from offload_disk.adapters.loading import apply_adapter, denoisers_among, require_peft
 from offload_disk.errors import ArgumentError, OffloadWarning
@@ -68,7 +68,8 @@ def load_loras(pipe: Any, loras: Sequence[Lora]) -> None:
 
 def scale_loras(pipe: Any, loras: Sequence[Lora], scales: Sequence[float]) -> None:
     if loras:
-        set_scales(pipe, {adapter_name(number): scale for number, scale in enumerate(scales, 1)})
+        others = scales_of(pipe)  # an IP-Adapter may have brought a LoRA
+        set_scales(pipe, others | {adapter_name(number): scale for number, scale in enumerate(scales, 1)})
 
 
 def adapter_name(number: int) -> str:

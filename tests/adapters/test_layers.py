@@ -98,6 +98,25 @@ def test_adapters_add_up_with_those_that_diffusers_loads_before_and_after():
     assert torch.equal(output(model), output(flux()))
 
 
+def test_loading_does_not_turn_on_adapters_that_were_disabled():
+    model, (file, merged) = flux(), trained("loha")
+    load_adapter(model, lora_for(model, "transformer"))
+    model.disable_lora()
+    load_adapter(model, file)
+    assert_close(model, merged)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("kind", "build"), [("decomposed-lokr", flux), ("diff", models.wan)])
+def test_blocks_with_an_adapter_compile_whole(kind, build):
+    (file, merged), model = trained(kind, build, 0.5), build()
+    name = load_adapter(model, file)
+    model.compile_repeated_blocks(fullgraph=True, backend="eager")
+    output(model)
+    model.set_adapters(name, 0.5)
+    assert_close(model, merged)
+
+
 def test_saving_it_again_is_refused_instead_of_writing_an_empty_file(tmp_path):
     name = load_adapter(model := flux(), trained("lora")[0])
     with pytest.raises(OffloadError, match="cannot be saved again"):

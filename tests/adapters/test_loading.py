@@ -12,6 +12,7 @@ from offload_disk.errors import ArgumentError, OffloadWarning
 from tests.adapters.test_layers import assert_close, flux, output, trained
 from tests.support import models
 from tests.support.commands import twin
+from tests.support.hub import local_hub
 from tests.support.loras import lora_for
 from tests.support.trainers import TRAINERS, train
 
@@ -129,9 +130,36 @@ def test_a_part_for_a_component_that_is_not_there_only_warns():
 def test_wan_without_an_image_encoder_takes_the_rest_of_an_adapter_for_one():
     model, merged = models.wan(), models.wan()
     file = train(model, merged, TRAINERS["lightx2v"], "lora", "diffusion_model.")
-    with pytest.warns(OffloadWarning, match="image encoder that this model lacks: .*k_img"):
+    with pytest.warns(OffloadWarning, match=r"parts that this model does without: .*k_img"):
         load_adapter(model, file | pair("diffusion_model.blocks.0.cross_attn.k_img", 24, 24))
     assert_close(model, merged)
+
+
+def test_what_comfyui_extracts_from_two_encoders():
+    pipe, expected = models.flux_pipeline(), models.flux_pipeline()
+    table = expected.text_encoder_2.shared.weight.data
+    table += (difference := models.noise(*table.shape))
+    file = {"text_encoders.t5xxl.transformer.shared.diff": difference}
+    file |= {
+        "text_encoders.clip_l.logit_scale.diff": torch.zeros(1),
+        "diffusion_model.guidance_in.diff": torch.zeros(4),
+    }
+    file |= pair("text_encoders.clip_l.transformer.text_projection", 32, 32)
+    file["text_encoders.clip_l.transformer.text_model.embeddings.position_embedding.diff"] = torch.zeros(77, 32)
+    with pytest.warns(OffloadWarning, match=r"does without: \S*text_projection\S*$"):
+        load_adapter(pipe, file)
+    assert torch.equal(models.generate(pipe), models.generate(expected))
+
+
+def test_an_adapter_on_the_hub_with_the_config_of_peft(tmp_path):
+    expected = peft.get_peft_model(flux(), _CONFIGS["dora"]).eval()
+    randomize(expected)
+    expected.save_pretrained(tmp_path / "style")
+    with local_hub(tmp_path / "cache") as hub:
+        hub.add("artist/style-1.0", tmp_path / "style")
+        for source in "artist/style-1.0", "artist/style-1.0/adapter_model.safetensors":
+            load_adapter(model := flux(), source)
+            assert_close(model, expected.base_model.model)
 
 
 def _wan_lora():
