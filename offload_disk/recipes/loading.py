@@ -53,9 +53,9 @@ def load(recipe: Recipe, offload_early: Callable[[Any], object] | None = None) -
 
 
 def casts_late(recipe: Recipe, part: Part) -> bool:
-    """Loaders of adapters take a `state_dict`, which is cheap only while a file has the weights as they are used."""
+    """diffusers' loaders of adapters take a `state_dict`, which is cheap only while no cast is pending."""
     is_plain = part.file is None and _reports_its_tensors(part.cls) and not part.config.get("quantization_config")
-    has_adapters = recipe.loras or recipe.ip_adapters or recipe.embeddings
+    has_adapters = recipe.ip_adapters or recipe.embeddings
     return is_plain and not has_adapters and recipe.dtype_of(part.name) is torch.bfloat16
 
 

@@ -301,7 +301,7 @@ def test_a_rerun_goes_by_the_weights_and_not_by_their_names(tmp_path):
     assert run(f"./flux/ {flags}").stdout == "1 of 1 prompts are finished already.\n"
 
 
-@pytest.mark.parametrize("flag", ["--fp8", "--stage-checkpoint"])
+@pytest.mark.parametrize("flag", ["--fp8", "--stage-checkpoint", "--compress --dtype bf16"])
 def test_a_lora_does_not_make_another_copy_of_the_base_weights(tmp_path, flag):
     save_file(lora_for(models.flux(), "transformer"), "mine.safetensors")
     line = f"flux {SMALL} {SHORT} {flag} --offload-to-disk-path spill"

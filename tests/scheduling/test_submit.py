@@ -11,6 +11,7 @@ import diffusers
 import pytest
 import torch
 
+from offload_disk import load_adapter
 from offload_disk.errors import ArgumentError, OffloadError
 from tests.support import denoisers
 from tests.support.denoisers import call_of, denoise
@@ -18,6 +19,7 @@ from tests.support.loras import lora_for
 from tests.support.offloading import stream
 from tests.support.simulated_gpu import simulated_gpu
 from tests.support.staggering import submit_a_step_apart
+from tests.support.trainers import TRAINERS, train
 
 pytestmark = pytest.mark.filterwarnings("error::offload_disk.errors.OffloadWarning")
 small = partial(denoisers.wan, num_layers=2)
@@ -52,6 +54,21 @@ def test_calls_that_arrive_a_step_apart_share_their_reads(twins_of):
         lambda pipe: [result[0] for result in submit_a_step_apart(twins.offload, calls(pipe))],
     )
     assert used < 6 + 3 + 4 + 1  # each call's first step has a pass that is not guessed; a loop reads 48 times
+
+
+@pytest.mark.parametrize("kind", ["diff", pytest.param("dora", marks=pytest.mark.exhaustive)])
+def test_an_adapter_of_load_adapter_keeps_the_savings_at_each_calls_scale(twins_of, kind):
+    file = train(small().transformer, small().transformer, TRAINERS["onetrainer"], kind, "transformer.")
+    twins = twins_of(small, lambda pipe: load_adapter(pipe, file, name="ink"))
+    for scale in 0.5, 0.25:
+        before = twins.stats
+        twins.agree(
+            lambda pipe, scale=scale: pipe.set_adapters("ink", scale) or pipe(**call_of(pipe, guided=True))[0],
+            lambda pipe, scale=scale: twins.offload.submit(
+                call_of(pipe, guided=True), adapters={"ink": scale}
+            ).result()[0],
+        )
+        assert twins.stats.passes_shared > before.passes_shared and twins.stats.results_reused > before.results_reused
 
 
 def test_many_threads_at_once_get_their_own_bits(twins_of):

@@ -95,7 +95,12 @@ class Component:
         with DisableTorchFunctionSubclass():
             fixed = (part for part in self.inventory.adapters if part.kind is Kind.FIXED)
             frozen = (part for part in fixed if not part.tensor.requires_grad)
-            return [part for part in frozen if (id(part.holder), part.key) in self._origins or _is_mapped(part)]
+            return [part for part in frozen if self._has_file(part)]
+
+    def _has_file(self, part: Part) -> bool:
+        if part.weight is not None:  # it was parked
+            return part.weight.value.in_checkpoint
+        return _is_mapped(part) or (id(part.holder), part.key) in self._origins
 
     def parts_without_weights(self) -> list[Part]:
         """Those that may leave memory. A new adapter is among them, so that its place in its file is remembered."""
