@@ -17,7 +17,9 @@ class Progress:
         self._bar: tqdm | None = None  # until the first loop begins
         self._totals: list[int] = []
 
-    def loop(self, config: Mapping[str, Any], iterable: Iterable[Any] | None = None, total: int | None = None) -> tqdm:
+    def loop(
+        self, config: Mapping[str, Any], iterable: Iterable[Any] | None = None, total: int | None = None, **style: Any
+    ) -> tqdm:
         """What a pipeline gets for a loop of its own. Calls that have not begun are taken to be as long as this one."""
         self._totals.append(total or (len(iterable) if isinstance(iterable, Sized) else 0))
         steps = sum(self._totals) + max(self._calls - len(self._totals), 0) * self._totals[-1]
