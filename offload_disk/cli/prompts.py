@@ -2,25 +2,19 @@
 
 import json
 import re
-import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 
-from offload_disk.cli import limits
 from offload_disk.errors import ArgumentError
+from offload_disk.generation import limits
+from offload_disk.generation.request import clean_prompt
 from offload_disk.recipes.paths import expanded
 
 _LINE_ENDS = "\r\n\x85\u2028\u2029"
 _FILLED_LINE = re.compile(f"[^\\s\ufeff][^{_LINE_ENDS}]*")
 _CONTROL = re.compile("[\x00-\x08\x0e-\x1f]")
 _END_OF_FILE = "\x1a"  # which Windows' `copy` appends
-
-
-def clean_prompt(text: str, source: str) -> str:
-    """Files that were joined have marks in the middle, and text pasted from the web has no-break spaces."""
-    limits.PROMPT_LENGTH.check(len(text), source)
-    return unicodedata.normalize("NFC", text).replace("\ufeff", "").replace("\xa0", " ").strip()
 
 
 def read_prompts(paths: Sequence[Path]) -> list[str]:

@@ -9,8 +9,8 @@ from functools import partial
 from itertools import chain
 from typing import Any, Literal
 
-from offload_disk.cli import limits
 from offload_disk.errors import ArgumentError, OffloadWarning
+from offload_disk.generation import limits
 from offload_disk.recipes.choices import Named
 from offload_disk.recipes.paths import expanded
 
@@ -67,9 +67,6 @@ def parse_seeds(text: str) -> list[int]:
         seeds = [int(part) for part in text.split(",")]
     except ValueError:
         raise ArgumentError(f"--seed {text}: give a whole number, or several, such as 1,2,3.") from None
-    for seed in seeds:
-        if not 0 <= seed < 2**64:
-            raise ArgumentError(f"--seed must be from 0 to {2**64 - 1}, not {seed}.")
     return list(dict.fromkeys(seeds))
 
 

@@ -85,9 +85,7 @@ def assemble(recipe: Recipe, models: Mapping[str, Any]) -> Any:
             pipe = empty_modular(interface.cls, checkpoint.settings, interface.skipped)
             pipe.update_components(**components)
         elif not is_classic:
-            taken = inspect.signature(interface.cls).parameters
-            settings = {name: value for name, value in checkpoint.settings.items() if name in taken}
-            pipe = interface.cls(**dict.fromkeys(interface.components) | settings | components)
+            pipe = _constructed(recipe, components)
         elif any(part.name not in models for part in recipe.models):
             pipe = _from_single_file(recipe, components)
         else:
@@ -99,6 +97,26 @@ def assemble(recipe: Recipe, models: Mapping[str, Any]) -> Any:
     if recipe.scheduler is not None:
         put(pipe, scheduler=converted(pipe.scheduler, recipe.scheduler))
     return pipe
+
+
+def as_class_of(recipe: Recipe, pipe: Any) -> Any:
+    """`pipe`, or a pipeline of the recipe's class with its components. `from_pipe` would cast them to float32."""
+    interface = recipe.pipeline
+    if interface.is_modular or type(pipe) is interface.cls:
+        return pipe
+    with explained(f"Cannot make a {interface} from the components of a {type(pipe).__name__}"):
+        other = _constructed(
+            recipe, {name: each for name, each in pipe.components.items() if name in interface.components}
+        )
+    vars(other).update({name: value for name, value in vars(pipe).items() if "progress_bar" in name})
+    return other
+
+
+def _constructed(recipe: Recipe, components: dict[str, Any]) -> Any:
+    interface = recipe.pipeline
+    taken = inspect.signature(interface.cls).parameters
+    settings = {name: value for name, value in recipe.checkpoint.settings.items() if name in taken}
+    return interface.cls(**dict.fromkeys(interface.components) | settings | components)
 
 
 def _from_folder(recipe: Recipe, components: dict[str, Any]) -> Any:

@@ -61,6 +61,20 @@ class Recipe:
         """Whether the part comes out of a single file that holds the whole pipeline."""
         return part.is_own and part.file is not None and part.file == self.checkpoint.single_file
 
+    def for_arguments(self, choices: Choices) -> "Recipe":
+        """The same models in the pipeline that `choices.arguments` select. This reads no file."""
+        given = {part.name: part.cls for part in self.parts if not part.is_own}
+        interface = choose_pipeline(self.checkpoint, choices.pipeline, choices.arguments, given, self.left_out)
+        # A modular pipeline has only the components that the arguments of its loading have needed.
+        saved = interface.components.keys() & self.checkpoint.components.keys() if interface.is_modular else set()
+        if missing := saved - {*self.left_out, *(part.name for part in self.parts)}:
+            raise ArgumentError(f"These inputs need {', '.join(sorted(missing))}. Give them when the model is loaded.")
+        if unused := [part.name for part in self.denoisers if part.name not in interface.components]:
+            raise ArgumentError(
+                f"These inputs choose {interface}, which has no use for the {unused[0]} that is loaded."
+            )
+        return replace(self, interface=interface)
+
     def identity(self) -> list[Any]:
         """What differs between two recipes that make different pictures."""
         settings = {name: value for name, value in self.checkpoint.settings.items() if name[0] != "_"}

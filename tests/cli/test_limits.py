@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from offload_disk.cli import app, limits
+from offload_disk.cli import app
 from offload_disk.cli.options import GenerationFlags, ModelFlags, OutputFlags
 from offload_disk.cli.request import read_request
 from offload_disk.errors import ArgumentError
+from offload_disk.generation import limits
 from tests.support.commands import refusal
 
 pytestmark = pytest.mark.usefixtures("workplace")
@@ -64,12 +65,12 @@ def test_flags_at_their_limits_are_taken():
     seeds, prompts = ",".join(map(str, range(50))), ["a" * 50_000, "b"]
     nested = '{"a": ' * 32 + "1" + "}" * 32
     flags = GenerationFlags(prompts, steps=10_000, size="16384", frames=20_000, count=1000, seed=seeds, args=[nested])
-    assert len(read_request("sd", flags, OutputFlags(), ModelFlags()).sweep.jobs(takes_one_image=True)) == 100
+    assert len(read_request("sd", flags, OutputFlags(), ModelFlags()).jobs(takes_one_image=True)) == 100
 
 
 def test_images_multiply_a_sweep_only_where_each_starts_a_generation():
     flags = GenerationFlags(["a"], image=[Path(f"{number}.png") for number in range(21)], seed=MANY)
-    sweep = read_request("sd", flags, OutputFlags(), ModelFlags()).sweep
+    sweep = read_request("sd", flags, OutputFlags(), ModelFlags())
     assert len(sweep.jobs(takes_one_image=False)) == 5000
     with pytest.raises(ArgumentError, match="105,000 results"):
         sweep.jobs(takes_one_image=True)

@@ -12,14 +12,14 @@ from PIL import Image
 
 from offload_disk.cli.options import GenerationFlags, ModelFlags, OutputFlags
 from offload_disk.cli.request import read_request
-from offload_disk.cli.run import file_arguments
-from offload_disk.cli.run.arguments import Calls
-from offload_disk.cli.run.file_arguments import Inputs
-from offload_disk.cli.run.media import Clip
-from offload_disk.cli.run.sizes import size_for_inputs
-from offload_disk.cli.run.sounds import Sound
-from offload_disk.cli.run.writing import write
 from offload_disk.errors import ArgumentError
+from offload_disk.generation import file_arguments
+from offload_disk.generation.arguments import Calls
+from offload_disk.generation.file_arguments import Inputs
+from offload_disk.generation.media import Clip
+from offload_disk.generation.sizes import size_for_inputs
+from offload_disk.generation.sounds import Sound
+from offload_disk.generation.writing import write
 from offload_disk.recipes.interfaces import Input, classic_interface
 from offload_disk.recipes.recipe import resolve
 from tests.support import models

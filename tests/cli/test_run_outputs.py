@@ -13,14 +13,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from offload_disk.cli.run import outputs
-from offload_disk.cli.run.media import Clip
-from offload_disk.cli.run.names import free_files
 from offload_disk.cli.run.pending import PendingOutputs
-from offload_disk.cli.run.sounds import Sound
-from offload_disk.cli.run.truncation import is_whole
-from offload_disk.cli.run.writing import write
 from offload_disk.errors import OffloadError
+from offload_disk.generation import outputs
+from offload_disk.generation.media import Clip
+from offload_disk.generation.names import free_files
+from offload_disk.generation.sounds import Sound
+from offload_disk.generation.truncation import is_whole
+from offload_disk.generation.writing import write
 from offload_disk.recipes import fingerprints, loading
 from tests.support.commands import SHORT, STREAMED, invoke, run
 from tests.support.twins.twin import picture

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from safetensors.torch import save_file
 
-from offload_disk.cli.run.parameters import format_parameters, parse_parameters, settings_of_grid
+from offload_disk.generation.parameters import format_parameters, parse_parameters, settings_of_grid
 from tests.support import models
 from tests.support.commands import SHORT, run
 from tests.support.loras import lora_for

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 import torch
 
-from offload_disk.cli.run.media import Clip
-from offload_disk.cli.run.sounds import Sound
-from offload_disk.cli.run.writing import write
+from offload_disk.generation.media import Clip
+from offload_disk.generation.sounds import Sound
+from offload_disk.generation.writing import write
 from tests.support.commands import SHORT, SMALL, args, assert_saved, invoke, refusal, run, saved_twin
 from tests.support.media import sound_of
 from tests.support.tokenizers import MAX_LENGTH

@@ -11,8 +11,8 @@ from offload_disk.cli.notices import without_loading_bars
 from offload_disk.cli.options import OffloadFlags
 from offload_disk.cli.plan.forecast import Forecast, Speeds, with_more_memory
 from offload_disk.cli.plan.report import Compression, Report
-from offload_disk.cli.request import Request
 from offload_disk.errors import ArgumentError
+from offload_disk.generation.request import Request
 from offload_disk.io import read_speed
 from offload_disk.plan import BudgetError, Plan, parse_size
 from offload_disk.recipes.failures import check_name

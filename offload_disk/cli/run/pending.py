@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from tqdm import tqdm
 
-from offload_disk.cli.run.metadata import Result
-from offload_disk.cli.run.outputs import Output
-from offload_disk.cli.sweeps import Job
+from offload_disk.generation.metadata import Result
+from offload_disk.generation.outputs import Output
+from offload_disk.generation.request import Job
 
 
 class PendingOutputs:
@@ -42,6 +42,7 @@ class PendingOutputs:
 
     def _save_if_complete(self, output: Output) -> None:
         if all(job in self._results for job in output.jobs):
-            output.save([result for job in output.jobs for result in self._results[job]])
+            for file in output.save([result for job in output.jobs for result in self._results[job]]):
+                tqdm.write(f"Saved {file}")
             for job in output.jobs:
                 del self._results[job]

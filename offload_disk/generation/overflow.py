@@ -34,7 +34,7 @@ def overflow_error(what: str, recipe: Recipe) -> OffloadError:
 
 @contextmanager
 def checking_autoencoders(pipe: Any, recipe: Recipe) -> Iterator[None]:
-    """For all generations of a batch, since they have the same models."""
+    """For all generations, since they have the same models."""
     with ExitStack() as stack:
         for name, model in pipe.components.items():
             if isinstance(model, torch.nn.Module) and hasattr(model, "decode"):

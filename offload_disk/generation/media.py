@@ -7,10 +7,10 @@ from pathlib import Path
 
 from PIL import Image
 
-from offload_disk.cli.run import pictures
-from offload_disk.cli.run.sounds import Sound, decode_sound
-from offload_disk.cli.run.videos import Video, decode_animation, decode_stream
 from offload_disk.errors import ArgumentError, OffloadWarning
+from offload_disk.generation import pictures
+from offload_disk.generation.sounds import Sound, decode_sound
+from offload_disk.generation.videos import Video, decode_animation, decode_stream
 from offload_disk.recipes.failures import explained
 from offload_disk.recipes.interfaces import Medium
 from offload_disk.recipes.paths import expanded

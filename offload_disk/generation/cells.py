@@ -10,12 +10,12 @@ from pathlib import Path
 from PIL import Image, ImageSequence
 
 from offload_disk.atomic import atomic_write
-from offload_disk.cli.run.media import Clip
-from offload_disk.cli.run.metadata import Result
-from offload_disk.cli.run.parameters import format_parameters, parse_parameters
-from offload_disk.cli.run.writing import write
-from offload_disk.cli.sweeps import Job
 from offload_disk.errors import OffloadError, OffloadWarning
+from offload_disk.generation.media import Clip
+from offload_disk.generation.metadata import Result
+from offload_disk.generation.parameters import format_parameters, parse_parameters
+from offload_disk.generation.request import Job
+from offload_disk.generation.writing import write
 
 _CELL = re.compile(r"cell-(?P<job>\d+)-(?P<position>\d+)of(?P<batch>\d+)\.(png|tiff|mp4)")
 _TIFF_DESCRIPTION = 270

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from offload_disk.cli.run.arguments import Calls
-from offload_disk.cli.run.media import Clip
-from offload_disk.cli.run.parameters import BATCH_POSITION, NEGATIVE_PROMPT, PROMPT, format_list
-from offload_disk.cli.sweeps import Job
+from offload_disk.generation.arguments import Calls
+from offload_disk.generation.media import Clip
+from offload_disk.generation.parameters import BATCH_POSITION, NEGATIVE_PROMPT, PROMPT, format_list
+from offload_disk.generation.request import Job
 from offload_disk.recipes.paths import expanded
 from offload_disk.torch_private import tree_map_only
 
@@ -40,7 +40,7 @@ def _settings(calls: Calls, job: Job, clip: Clip, pipe: Any, position: int | Non
     settings = {
         PROMPT: job.prompt,
         NEGATIVE_PROMPT: job.negative_prompt,
-        "Steps": None if request.others.keys() & {"timesteps", "sigmas"} else calls.setting("--steps"),
+        "Steps": None if request.others.keys() & {"timesteps", "sigmas"} else calls.steps(job),
         "Sampler": scheduler and type(scheduler).__name__,
         "CFG scale": guider if (guidance := calls.guidance(job)) is None else guidance,
         "Seed": job.seed,
@@ -50,9 +50,9 @@ def _settings(calls: Calls, job: Job, clip: Clip, pipe: Any, position: int | Non
         "Batch size": calls.count if calls.count > 1 else None,
         BATCH_POSITION: position,
         "Frames": frames,
-        "FPS": clip.fps or request.given.get("--fps"),
+        "FPS": clip.fps or request.fps,
         "Requested size": _requested(request.size and _size(request.size), size),
-        "Requested frames": _requested(request.given.get("--frames"), frames),
+        "Requested frames": _requested(request.frames, frames),
         "Pipeline": calls.interface,
         "Revision": choices.revision,
         "Variant": choices.variant,

@@ -2,45 +2,64 @@
 
 import logging
 import re
-import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from offload_disk.errors import OffloadWarning
 from offload_disk.integrations.methods import intercepted_by_subclass
 
 _MOST_QUOTED = 300  # characters
 _OWN_NOTICES = re.compile("input was truncated because|Token indices sequence length is longer")  # of some pipelines
 
 
-@contextmanager
-def warning_of_cut_prompts(pipe: Any, max_sequence_length: int | None) -> Iterator[None]:
-    """Watches the tokenizers, since only the pipeline knows the template around the prompt and each encoder's limit."""
-    from transformers import PreTrainedTokenizerBase
+@dataclass
+class _Report:
+    """Of one generation."""
 
-    said: set[str] = set()
-    # Some pipelines drop the template's first tokens after encoding, and then cut the rest again.
+    warn: Callable[[str], None]
+    second_limit: int | None  # some pipelines drop the template's first tokens after encoding, and cut the rest again
+    has_warned: bool = False
+
+
+_report: ContextVar[_Report | None] = ContextVar("report", default=None)
+
+
+@contextmanager
+def reporting_cut_prompts(pipe: Any, max_sequence_length: int | None, warn: Callable[[str], None]) -> Iterator[None]:
+    """For one generation, in its own thread, inside `watching_tokenizers`."""
     template_length = getattr(pipe, "prompt_template_encode_start_idx", None)
     second_limit = template_length + max_sequence_length if template_length and max_sequence_length else None
+    token = _report.set(_Report(warn, second_limit))
+    try:
+        yield
+    finally:
+        _report.reset(token)
+
+
+@contextmanager
+def watching_tokenizers(pipe: Any) -> Iterator[None]:
+    """Only the pipeline knows the template around the prompt, and each encoder's limit."""
+    from transformers import PreTrainedTokenizerBase
 
     def tokenize(encoder: str, call: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("truncation") not in (None, False, "do_not_truncate"):
+        if (report := _report.get()) and kwargs.get("truncation") not in (None, False, "do_not_truncate"):
             limit = kwargs.get("max_length") or call.__self__.model_max_length
-            limit = min(limit, second_limit or limit)
+            limit = min(limit, report.second_limit or limit)
             texts = args[0] if args else kwargs.get("text")
             for text in texts if isinstance(texts, list) else [texts]:
-                rest = _left_out(call, text, limit, kwargs.get("add_special_tokens", True))
-                message = f'The prompt is too long for the {limit} tokens of the {encoder}, which leaves out "{rest}".'
-                if rest and message not in said:
-                    said.add(message)
-                    warnings.warn(message, OffloadWarning, stacklevel=1)
+                if rest := _left_out(call, text, limit, kwargs.get("add_special_tokens", True)):
+                    report.has_warned = True
+                    problem = f"The prompt is too long for the {limit} tokens of the {encoder}"
+                    report.warn(f'{problem}, which leaves out "{rest}".')
         return call(*args, **kwargs)
 
     def is_news(record: logging.LogRecord) -> bool:
         """A pipeline's own notice stays if it cuts the prompt in a way that the tokenizers do not show."""
-        return not said or _OWN_NOTICES.search(str(record.msg)) is None
+        report = _report.get()
+        return report is None or not report.has_warned or _OWN_NOTICES.search(str(record.msg)) is None
 
     # A processor holds a tokenizer, which may also be a component by itself.
     found = ((getattr(component, "tokenizer", component), name) for name, component in pipe.components.items())

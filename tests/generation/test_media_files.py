@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageCms, ImageSequence, TiffTags
 
-from offload_disk.cli.run import media, sounds, videos
-from offload_disk.cli.run.media import Clip, Reading, read_clip
-from offload_disk.cli.run.writing import write
 from offload_disk.errors import ArgumentError, OffloadWarning
+from offload_disk.generation import media, sounds, videos
+from offload_disk.generation.media import Clip, Reading, read_clip
+from offload_disk.generation.writing import write
 from offload_disk.recipes.interfaces import Medium
 from tests.support.media import ffmpeg
 

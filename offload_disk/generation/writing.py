@@ -11,10 +11,10 @@ import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin, TiffTags
 
 from offload_disk.atomic import atomic_write
-from offload_disk.cli.run.media import Clip
-from offload_disk.cli.run.pictures import flattened
-from offload_disk.cli.run.sounds import Sound
 from offload_disk.errors import OffloadError, OffloadWarning
+from offload_disk.generation.media import Clip
+from offload_disk.generation.pictures import flattened
+from offload_disk.generation.sounds import Sound
 from offload_disk.recipes.failures import explained
 from offload_disk.recipes.interfaces import Medium
 

@@ -13,19 +13,18 @@ from dataclasses import dataclass
 from itertools import chain, groupby
 from pathlib import Path
 
-from tqdm import tqdm
-
-from offload_disk.cli import limits
-from offload_disk.cli.run.arguments import Calls
-from offload_disk.cli.run.cells import KeptCells
-from offload_disk.cli.run.grids import make_grid
-from offload_disk.cli.run.metadata import Result
-from offload_disk.cli.run.names import batch_files, free_files
-from offload_disk.cli.run.parameters import format_parameters, settings_of_grid
-from offload_disk.cli.run.truncation import is_whole
-from offload_disk.cli.run.writing import SUFFIXES, write
-from offload_disk.cli.sweeps import Job, labels_of, varying
 from offload_disk.errors import ArgumentError, OffloadError, OffloadWarning
+from offload_disk.generation import limits
+from offload_disk.generation.arguments import Calls
+from offload_disk.generation.cells import KeptCells
+from offload_disk.generation.grids import make_grid
+from offload_disk.generation.labels import labels_of, varying
+from offload_disk.generation.metadata import Result
+from offload_disk.generation.names import batch_files, free_files
+from offload_disk.generation.parameters import format_parameters, settings_of_grid
+from offload_disk.generation.request import Job
+from offload_disk.generation.truncation import is_whole
+from offload_disk.generation.writing import SUFFIXES, write
 from offload_disk.io.scratch import check_writable
 from offload_disk.recipes.interfaces import Medium
 from offload_disk.recipes.paths import expanded
@@ -48,7 +47,8 @@ class Output:
     def is_finished(self, count: int) -> bool:
         return all(map(is_whole, self.files(count)))
 
-    def save(self, results: Sequence[Result]) -> None:
+    def save(self, results: Sequence[Result]) -> list[Path]:
+        """Returns the files that it has written."""
         if self.is_grid:
             grid = make_grid([(result.job, result.clip) for result in results])
             if grid.sound is None and any(result.clip.sound is not None for result in results):
@@ -64,9 +64,18 @@ class Output:
         ):
             for (clip, settings), file in zip(saved, files, strict=True):
                 write(clip, file, format_parameters(settings))
-                tqdm.write(f"Saved {file}")
         if self.cells is not None:
             self.cells.remove()
+        return files
+
+
+def save_in(folder: Path, results: Sequence[Result]) -> list[Path]:
+    """Save the results of one job under the next free name. Threads and processes may do so at once."""
+    clip = results[0].clip
+    medium = Medium.SOUND if not clip.frames else Medium.IMAGE if clip.fps is None else Medium.VIDEO
+    make_folder(folder)
+    file = folder / f"output{SUFFIXES[medium][0]}"
+    return Output((results[0].job,), file, is_grid=False, cells=None, takes_free_name=True).save(results)
 
 
 def in_file(calls: Calls, named: str | None, grid: bool) -> Output:
@@ -78,7 +87,7 @@ def in_file(calls: Calls, named: str | None, grid: bool) -> Output:
         kind, endings = calls.medium.value, ", ".join(suffixes)
         raise ArgumentError(f"--output {path}: the result is {kind}, so name a folder, or a file ending in {endings}.")
     file = path / f"output{suffixes[0]}" if is_folder else path
-    _make_folder(file.parent)
+    make_folder(file.parent)
     cells = None
     if len(calls.jobs) > 1:
         cells = _kept_cells(calls.jobs, file.parent, _digest(calls, _model_identity(calls), calls.jobs))
@@ -90,14 +99,14 @@ def in_file(calls: Calls, named: str | None, grid: bool) -> Output:
     return output
 
 
-def in_folder(calls: Calls, named: str | None, grid: bool) -> list[Output]:
+def in_folder(calls: Calls, named: str | None, grid: bool, is_from_file: bool) -> list[Output]:
     """A name ends in a digest of all that decides the result, so that a rerun never takes another's file for done."""
     _check_grid(calls, grid, max(Counter(job.number for job in calls.jobs).values()))
     folder = expanded(named or "outputs")
     if folder.suffix.lower() in chain(*SUFFIXES.values()) and not folder.is_dir():
-        remedy = "name a folder" if calls.request.is_from_file else "name a folder, or add --grid"
+        remedy = "name a folder" if is_from_file else "name a folder, or add --grid"
         raise ArgumentError(f"--output {folder}: for several generations, {remedy}.")
-    _make_folder(folder)
+    make_folder(folder)
     groups = [tuple(jobs) for _, jobs in groupby(calls.jobs, lambda job: job.number if grid else job)]
     by_job = labels_of(calls.jobs)
     shown = [] if grid else [name for name in varying(by_job.values()) if name != "prompt"]
@@ -115,7 +124,7 @@ def in_folder(calls: Calls, named: str | None, grid: bool) -> list[Output]:
 def check_trace(file: Path) -> None:
     if file.is_dir():
         raise ArgumentError(f"--trace {file}: name a file, such as trace.json.")
-    _make_folder(file.parent)
+    make_folder(file.parent)
 
 
 def _check_grid(calls: Calls, grid: bool, jobs: int) -> None:
@@ -146,7 +155,7 @@ def _words(text: str, most: int, also: str = "") -> str:
     return "-".join(re.findall(rf"[\w{also}]+", letters))[:most].rstrip("-")
 
 
-def _make_folder(folder: Path) -> None:
+def make_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         check_writable(folder)

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from offload_disk.cli.run.sounds import Sound, sounds_in
 from offload_disk.errors import OffloadError
+from offload_disk.generation.sounds import Sound, sounds_in
 from offload_disk.recipes.interfaces import Interface
 
 _RATES = ("output_sampling_rate", "sampling_rate", "sample_rate")

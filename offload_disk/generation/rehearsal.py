@@ -8,13 +8,12 @@ from typing import Any
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from offload_disk.api import dry_plan, resolve_device
-from offload_disk.cli.run.arguments import Calls
-from offload_disk.cli.run.decoding import check_tiling
-from offload_disk.cli.sweeps import Job
 from offload_disk.errors import ArgumentError, OffloadError
+from offload_disk.generation.tasks import Task
 from offload_disk.integrations.methods import intercepted
 from offload_disk.plan import BudgetError
 from offload_disk.recipes.loading import assemble
+from offload_disk.recipes.recipe import Recipe
 from offload_disk.recipes.skeletons import Skeleton, build_skeletons
 
 
@@ -22,22 +21,22 @@ class _Checked(BaseException):
     """Ends a trial call once the pipeline has seen its arguments."""
 
 
-def rehearse(calls: Calls, job: Job, offload_options: dict[str, Any]) -> None:
-    recipe = calls.recipe
+def empty_pipeline(recipe: Recipe, offload_options: dict[str, Any]) -> Any:
+    """None if it cannot be made without weights. This also refuses a budget that is too small."""
     for part in recipe.parts:
         part.fetch_configs()
-    pipe = None
     with _ignoring_the_libraries():
         skeletons = build_skeletons(recipe)
         _check_budgets(skeletons, offload_options)
         if not recipe.pipeline.is_combined:  # making that would load the models of other repositories
-            pipe = assemble(recipe, {name: skeleton.module for name, skeleton in skeletons.items()})
-    if pipe is None:
-        return
-    if calls.request.vae_tiling:
-        check_tiling(pipe)
-    try_call = _refusal_of_blocks if recipe.pipeline.is_modular else _refusal_of_check
-    if (refusal := try_call(pipe, calls.keywords(job, pipe))) is not None:
+            return assemble(recipe, {name: skeleton.module for name, skeleton in skeletons.items()})
+    return None
+
+
+def rehearse(task: Task, empty: Any) -> None:
+    pipe = task.own_pipeline(empty)
+    try_call = _refusal_of_blocks if task.calls.interface.is_modular else _refusal_of_check
+    if (refusal := try_call(pipe, task.calls.keywords(task.job, pipe))) is not None:
         raise ArgumentError(f"{type(pipe).__name__} refuses these arguments: {refusal}")
 
 

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from PIL import Image, ImageDraw, ImageFont
 
-from offload_disk.cli.run.media import Clip
-from offload_disk.cli.sweeps import Job, labels_of, varying
+from offload_disk.generation.labels import labels_of, varying
+from offload_disk.generation.media import Clip
+from offload_disk.generation.request import Job
 
 _MOST_LINES = 3  # of one label
 

@@ -23,13 +23,13 @@ def size_for_inputs(keywords: Mapping[str, Any], pipe: Any, interface: Interface
     name = next((name for name in _LEADING_INPUTS if _first_picture(keywords.get(name))), None)
     if name is None or _follows_by_itself(name, interface):
         return None
-    default = _default_size(pipe, interface) or (_USUAL_SIZE if "control_image" in keywords else None)
+    default = default_size(pipe, interface) or (_USUAL_SIZE if "control_image" in keywords else None)
     picture = _first_picture(keywords[name])
     if picture is None or default is None or picture.width * default[1] == picture.height * default[0]:
         return None
     if _config_value(pipe, "use_learned_positional_embeddings"):  # such a model works at one size only
         return None
-    return _fitted(picture.size, math.prod(default), multiple=max(16, 2 * _scale_factor(pipe)))
+    return _fitted(picture.size, math.prod(default), multiple=max(16, 2 * scale_factor(pipe)))
 
 
 def _fitted(size: Size, area: int, multiple: int) -> Size:
@@ -52,9 +52,9 @@ def _follows_by_itself(name: str, interface: Interface) -> bool:
     return {"strength", "mask_image", "max_area"}.isdisjoint(interface.inputs)
 
 
-def _default_size(pipe: Any, interface: Interface) -> Size | None:
+def default_size(pipe: Any, interface: Interface) -> Size | None:
     """diffusers has no one place for it."""
-    scale = _scale_factor(pipe)
+    scale = scale_factor(pipe)
     side = getattr(pipe, "default_sample_size", None) or _config_value(pipe, "sample_size")
     width, height = (
         interface.inputs[name].default
@@ -65,7 +65,7 @@ def _default_size(pipe: Any, interface: Interface) -> Size | None:
     return (width, height) if width and height else None
 
 
-def _scale_factor(pipe: Any) -> int:
+def scale_factor(pipe: Any) -> int:
     """Pixels for each latent, along one side."""
     return next((factor for name in _SCALE_FACTORS if isinstance(factor := getattr(pipe, name, None), int)), 8)
 

@@ -1,20 +1,21 @@
-"""From the flags to the keyword arguments of one pipeline, whatever that pipeline calls them."""
+"""From a request to the keyword arguments of one pipeline, whatever that pipeline calls them."""
 
 import json
 import warnings
+from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import torch
 
-from offload_disk.cli.request import Request
-from offload_disk.cli.run import sampling
-from offload_disk.cli.run.file_arguments import Inputs, MediaFlags
-from offload_disk.cli.run.media import Clip
-from offload_disk.cli.run.sizes import size_for_inputs
-from offload_disk.cli.run.sounds import Sound, sounds_in
-from offload_disk.cli.sweeps import Job
 from offload_disk.errors import ArgumentError, OffloadWarning
+from offload_disk.generation import sound_rates
+from offload_disk.generation.file_arguments import Inputs, MediaArguments
+from offload_disk.generation.media import Clip
+from offload_disk.generation.request import ARGUMENT_NAMES, Job, Request, flag_of
+from offload_disk.generation.sizes import size_for_inputs
+from offload_disk.generation.sounds import Sound, sounds_in
 from offload_disk.recipes.failures import check_name
 from offload_disk.recipes.interfaces import Medium, medium_of
 from offload_disk.recipes.recipe import Recipe
@@ -32,65 +33,76 @@ _BLANK = " "  # the negative prompt that turns on true guidance and says nothing
 class Calls:
     """The jobs of a request, and how each calls the pipeline. Making it refuses what the pipeline cannot take."""
 
-    def __init__(self, recipe: Recipe, request: Request) -> None:
+    def __init__(self, recipe: Recipe, request: Request, on_warning: Callable[[str], None] | None = None) -> None:
+        """Without `on_warning`, a warning about the request is an `OffloadWarning`."""
+        self._on_warning = on_warning or partial(warnings.warn, category=OffloadWarning, stacklevel=1)
+        self._warned: set[str] = set()
         self.recipe, self.request, self.interface = recipe, request, recipe.pipeline
         self.inputs = Inputs(keeps_alpha=self._takes_rgba)
         self._check_kind()
         self._others = {name: self._from_json(name, value) for name, value in request.others.items()}
         self._others_files = self.inputs.paths
-        self._names = {flag: name for flag in request.given if (name := self._place(flag)) is not None}
-        self.jobs = request.sweep.jobs(takes_one_image=self._starts_from_image)
-        self._media = self._media_flags()
+        self._names = {setting: name for setting in request.given if (name := self._place(setting)) is not None}
+        self.jobs = request.jobs(takes_one_image=self._starts_from_image)
+        self._media = self._media_arguments()
         for job in {(job.images, job.video, job.mask): job for job in self.jobs}.values():
             self._media.keywords(job)  # which reads every file
         self._check_complete()
-        self._warn_of_idle_flags()
+        self._warn_of_idle_settings()
 
     @property
     def medium(self) -> Medium:
         assert self.interface.makes is not None
-        is_still = self.interface.makes is Medium.VIDEO and self.setting("--frames") == 1
+        is_still = self.interface.makes is Medium.VIDEO and self.setting("frames") == 1
         return Medium.IMAGE if is_still else self.interface.makes
 
     @property
     def count(self) -> int:
-        return self.setting("--count") or 1
+        return self.setting("count") or 1
 
-    @property
-    def doubt(self) -> str | None:
+    def warn(self, message: str) -> None:
+        """Once for all jobs."""
+        if message not in self._warned:
+            self._warned.add(message)
+            self._on_warning(message)
+
+    def doubt(self, job: Job) -> str | None:
         """What some pipelines take and others fail on."""
-        steps, strength = self.setting("--steps"), self.value_of("strength")
+        steps, strength = self.steps(job), self.value_of("strength")
         if isinstance(steps, int) and isinstance(strength, float) and steps * strength < 1:
             return f"a strength of {strength} leaves no whole step of --steps {steps}"
         own = self.recipe.checkpoint.index["_class_name"]
-        if self.interface.makes is Medium.VIDEO and "--image" in self.request.given and own != str(self.interface):
+        if self.interface.makes is Medium.VIDEO and "image" in self.request.given and own != str(self.interface):
             return f"this checkpoint is a {own}, whose weights may not take an image"
         if self.recipe.scheduler is not None:
             return f"this pipeline may not work with --scheduler {self.recipe.scheduler.__name__}"
         return None
 
     def value_of(self, name: str | None) -> Any:
-        """Of an argument that no flag sets."""
+        """Of an argument that no setting goes to."""
         if name is None or name not in self.interface.inputs:
             return None
         return self._others.get(name, self.interface.inputs[name].default)
 
-    def setting(self, flag: str) -> Any:
-        """Of a flag that has one value, also if it is left out."""
-        return self.request.given.get(flag) or self.value_of(self.interface.name_for(self.request.names[flag]))
+    def setting(self, name: str) -> Any:
+        """Of one that is the same for all jobs, also if it is left out."""
+        return self.request.given.get(name) or self.value_of(self.interface.name_for(self.request.names[name]))
+
+    def steps(self, job: Job) -> int | None:
+        return job.steps or self.setting("steps")
 
     def guidance(self, job: Job) -> float | None:
         if job.guidance is not None:
             return job.guidance
-        return self.value_of(self.interface.name_for(self._guidance_names))
+        return self.value_of(self.interface.name_for(guidance_names(self.recipe)))
 
     def guider_scale(self, job: Job) -> float | None:
-        """A guider is a component of the pipeline, so its scale cannot differ among the calls of one batch."""
-        return None if "--guidance" in self._names else job.guidance
+        """The guidance, where it is set on a component of the pipeline and not passed to it."""
+        return None if "guidance" in self._names else job.guidance
 
     def fps(self, job: Job) -> float:
         source = self.source_video(job)
-        return self.setting("--fps") or self.interface.fps or (source and source.fps) or _USUAL_FPS
+        return self.setting("fps") or self.interface.fps or (source and source.fps) or _USUAL_FPS
 
     def source_video(self, job: Job) -> Clip | None:
         return None if job.video is None else self._media.video(job.video)
@@ -101,11 +113,13 @@ class Calls:
     def keywords(self, job: Job, pipe: Any) -> dict[str, Any]:
         """With a new generator each time."""
         values = self.request.given | {
-            "--prompt": job.prompt,
-            "--negative-prompt": job.negative_prompt,
-            "--guidance": job.guidance,
+            "prompt": job.prompt,
+            "negative_prompt": job.negative_prompt,
+            "guidance": job.guidance,
+            "steps": job.steps,
         }
-        keywords = {name: values[flag] for flag, name in self._names.items()} | self._others | self._media.keywords(job)
+        keywords = {name: values[setting] for setting, name in self._names.items()}
+        keywords |= self._others | self._media.keywords(job)
         inputs = self.interface.inputs
         if self._takes_size and keywords.keys().isdisjoint(("width", "height")):
             fitted = None if self.request.size else size_for_inputs(keywords, pipe, self.interface)
@@ -116,7 +130,7 @@ class Calls:
         true_scale: Any = keywords.get("true_cfg_scale", self.value_of("true_cfg_scale"))
         if self._has_true_guidance and (true_scale or 0) > 1:
             keywords.setdefault("negative_prompt", _BLANK)
-        keywords |= sampling.as_inputs(keywords, pipe, self.interface)
+        keywords |= sound_rates.as_inputs(keywords, pipe, self.interface)
         if "generator" in inputs:
             # On the CPU, so that a seed gives the same noise for every device.
             keywords["generator"] = torch.Generator().manual_seed(job.seed)
@@ -131,8 +145,7 @@ class Calls:
         return [
             asdict(replace(job, number=0, images=(), video=None, mask=None)),
             list(map(self.inputs.fingerprint, files)),
-            self.guidance(job),
-            [self.setting(flag) for flag in ("--steps", "--frames", "--fps", "--count")],
+            [self.guidance(job), self.steps(job), *map(self.setting, ("frames", "fps", "count"))],
             [request.size, request.others, request.ip_adapter_scales, request.vae_tiling, sorted(self._names)],
         ]
 
@@ -154,55 +167,48 @@ class Calls:
     @property
     def _starts_from_image(self) -> bool:
         """It adds noise to one image, where others take several as references."""
-        return self._names.get("--image") == "image" and "strength" in self.interface.inputs
-
-    @property
-    def _guidance_names(self) -> tuple[str, ...]:
-        """Where true guidance is on by default, the other scale acts only on a model that was distilled for it."""
-        names, true = self.request.names["--guidance"], self.interface.inputs.get("true_cfg_scale")
-        if true is None or not true.default or true.default <= 1:
-            return names
-        return names if any(part.config.get("guidance_embeds") for part in self.recipe.denoisers) else names[::-1]
+        return self._names.get("image") == "image" and "strength" in self.interface.inputs
 
     @property
     def _ignores_guidance(self) -> bool:
         """Beside true guidance, `guidance_scale` is only an input of the denoiser, and not every one has that."""
-        is_input = self._names.get("--guidance") == "guidance_scale" and self._has_true_guidance
+        is_input = self._names.get("guidance") == "guidance_scale" and self._has_true_guidance
         return is_input and {part.config.get("guidance_embeds") for part in self.recipe.denoisers} == {False}
 
     def _check_kind(self) -> None:
         interface, given = self.interface, self.request.given
         if interface.makes is None:
             raise ArgumentError(f"{interface} makes no images, videos or sound. Offload it from Python.")
-        if "--fps" in given and interface.makes is not Medium.VIDEO:
+        if "fps" in given and interface.makes is not Medium.VIDEO:
             made = "still images" if interface.makes is Medium.IMAGE else "sound"
             raise ArgumentError(f"{interface} makes {made}, so it takes no --fps.")
         if (
             interface.fps
-            and given.get("--fps", interface.fps) != interface.fps
-            and not interface.name_for(self.request.names["--fps"])
+            and given.get("fps", interface.fps) != interface.fps
+            and not interface.name_for(self.request.names["fps"])
         ):
             raise ArgumentError(f"{interface} makes {interface.fps:g} frames per second, and takes no other --fps.")
-        if ("--prompt" in given) != ("prompt" in interface.inputs):
-            problem = "takes no prompt" if "--prompt" in given else "needs --prompt or --prompts"
+        if ("prompt" in given) != ("prompt" in interface.inputs):
+            problem = "takes no prompt" if "prompt" in given else "needs --prompt or --prompts"
             raise ArgumentError(f"{interface} {problem}.")
 
-    def _place(self, flag: str) -> str | None:
-        """The argument that a flag sets. None for one that acts in another way."""
+    def _place(self, setting: str) -> str | None:
+        """The argument that a setting goes to. None for one that acts in another way."""
         interface = self.interface
-        names = self._guidance_names if flag == "--guidance" else self.request.names[flag]
+        names = guidance_names(self.recipe) if setting == "guidance" else self.request.names[setting]
         if (name := interface.name_for(names, taken=self._others)) is not None:
             return name
         if (name := interface.name_for(names)) is not None:
             raise ArgumentError(f"--args sets {name!r}, and so does a flag. Keep one of them.")
         acts_otherwise = {
-            "--fps": True,  # on the file
-            "--guidance": "guider" in interface.components,
-            "--frames": "--video" in self.request.given,  # which it shortens
+            "fps": True,  # on the file
+            "guidance": "guider" in interface.components,
+            "frames": "video" in self.request.given,  # which it shortens
         }
-        if not acts_otherwise.get(flag):
+        if not acts_otherwise.get(setting):
             hint = " Choose a class that does with --pipeline." if medium_of(names[0]) else ""
-            raise ArgumentError(f"{interface} takes no {flag}{' with these inputs' * interface.is_modular}.{hint}")
+            inputs = " with these inputs" if interface.is_modular else ""
+            raise ArgumentError(f"{interface} takes no {flag_of(setting)}{inputs}.{hint}")
         return None
 
     def _from_json(self, name: str, value: Any) -> Any:
@@ -212,7 +218,7 @@ class Calls:
         described = self.interface.inputs[name]
         if name in ("width", "height") and self.request.size is not None:
             raise ArgumentError(f"--args sets {name!r}, and so does a flag. Keep one of them.")
-        if name in self.request.names["--count"] and not (type(value) is int and value >= 1):  # it numbers the files
+        if name in self.request.names["count"] and not (type(value) is int and value >= 1):  # it numbers the files
             raise ArgumentError(f"--args: {name!r} takes a whole number from 1 up, not {json.dumps(value)}.")
         # Annotations in diffusers are too loose to enforce, but a quoted number or truth value is always a mistake.
         if isinstance(described.default, bool | int | float) and isinstance(value, str):
@@ -220,9 +226,9 @@ class Calls:
             raise ArgumentError(f"--args: {name!r} takes a value such as {example}, not the text {value!r}.")
         return self.inputs.from_json(name, described, value)
 
-    def _media_flags(self) -> MediaFlags:
+    def _media_arguments(self) -> MediaArguments:
         size, names, given = self.request.size, self._names, self.request.given
-        if size is not None and not (self._takes_size or "--image" in given or "--video" in given):
+        if size is not None and not (self._takes_size or "image" in given or "video" in given):
             raise ArgumentError(f"{self.interface} takes no --size.")
         # Without a size of its own, the result is as large as the input.
         follows = None if self._takes_size else size
@@ -230,39 +236,47 @@ class Calls:
         image_size = size if self._starts_from_image and not self.value_of("padding_mask_crop") else follows
         # A video that is repainted or followed matches the result frame by frame. One that is continued needs its end.
         repaints = self.interface.name_for(["strength", "mask", "mask_video", "control_video"]) is not None
-        return MediaFlags(
+        return MediaArguments(
             self.inputs,
             names,
             video_size=size,
-            image_size=None if names.get("--image") == "ip_adapter_image" else image_size,
+            image_size=None if names.get("image") == "ip_adapter_image" else image_size,
             mask_size=follows,
-            length=given.get("--frames") if repaints or "--frames" not in names else None,
+            length=given.get("frames") if repaints or "frames" not in names else None,
             last_image=self.interface.name_for(["last_image"], taken=self._others),
         )
 
     def _check_complete(self) -> None:
         given = {*self._names.values(), *self._others, *_OURS, *(("width", "height") if self.request.size else ())}
-        flags = {name: flag for flag, names in self.request.names.items() for name in names}
+        flags = {name: flag_of(setting) for setting, names in self.request.names.items() for name in names}
         needed = [name for name, described in self.interface.inputs.items() if described.is_required]
         if self.recipe.ip_adapters:
             needed.append("ip_adapter_image")
-        if self._names.get("--mask") == "mask_image" and "image" in self.interface.inputs:
+        if self._names.get("mask") == "mask_image" and "image" in self.interface.inputs:
             needed.append("image")
         for name in needed:
             if name not in given:
                 raise ArgumentError(f"{self.interface} needs {flags.get(name, f'{name!r} in --args')}.")
 
-    def _warn_of_idle_flags(self) -> None:
+    def _warn_of_idle_settings(self) -> None:
         messages = []
         is_unguided = "true_cfg_scale" not in self._names.values() and self.value_of("true_cfg_scale") == 1
-        if "--negative-prompt" in self._names and self._has_true_guidance and is_unguided:
+        if "negative_prompt" in self._names and self._has_true_guidance and is_unguided:
             switch = """--args '{"true_cfg_scale": 4}'"""
             messages.append(f"{self.interface} ignores --negative-prompt. Turn it on with {switch}.")
-        if self._ignores_guidance and any(scale > 1 for scale in self.request.sweep.guidances):
+        if self._ignores_guidance and any(scale > 1 for scale in self.request.guidances):
             messages.append("This model was not trained to take a guidance scale, so --guidance has no effect.")
-        texts = [*self.request.sweep.prompts, *self.request.sweep.negative_prompts, json.dumps(self.request.others)]
+        texts = [*self.request.prompts, *self.request.negative_prompts, json.dumps(self.request.others)]
         for embedding in self.recipe.embeddings:
             if not any(embedding.token in text for text in texts):
                 messages.append(f"No prompt has the token {embedding.token} of {embedding.file}, so it has no effect.")
         for message in messages:
-            warnings.warn(message, OffloadWarning, stacklevel=1)
+            self.warn(message)
+
+
+def guidance_names(recipe: Recipe) -> tuple[str, ...]:
+    """Where true guidance is on by default, the other scale acts only on a model that was distilled for it."""
+    names, true = ARGUMENT_NAMES["guidance"], recipe.pipeline.inputs.get("true_cfg_scale")
+    if true is None or not true.default or true.default <= 1:
+        return names
+    return names if any(part.config.get("guidance_embeds") for part in recipe.denoisers) else names[::-1]

@@ -1,4 +1,4 @@
-"""The limits on what the flags may ask for. `docs/commands.md` lists them, with those on the files that a run reads."""
+"""The limits on what a request may ask for. `docs/commands.md` lists them, with those on the files that a run reads."""
 
 from typing import NamedTuple
 

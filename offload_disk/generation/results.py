@@ -1,18 +1,16 @@
 """What a call of a pipeline has made, as clips."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from offload_disk.cli.run.arguments import Calls
-from offload_disk.cli.run.media import Clip
-from offload_disk.cli.run.overflow import overflow_error
-from offload_disk.cli.run.sampling import output_rate
-from offload_disk.cli.run.sounds import Sound
-from offload_disk.cli.sweeps import Job
-from offload_disk.errors import OffloadWarning
+from offload_disk.generation.arguments import Calls
+from offload_disk.generation.media import Clip
+from offload_disk.generation.overflow import overflow_error
+from offload_disk.generation.request import Job
+from offload_disk.generation.sound_rates import output_rate
+from offload_disk.generation.sounds import Sound
 from offload_disk.recipes.interfaces import MODULAR_OUTPUTS, Medium
 
 
@@ -58,7 +56,5 @@ def _kept_sound(calls: Calls, job: Job, length: int, fps: float) -> Sound | None
             sound = source.sound
         else:
             difference = "is longer" if source.fps == fps else f"has {fps:g} frames per second, not {source.fps:g}"
-            warnings.warn(
-                f"The sound of {job.video} is left out: the result {difference}.", OffloadWarning, stacklevel=1
-            )
+            calls.warn(f"The sound of {job.video} is left out: the result {difference}.")
     return sound and Sound(sound.samples[:, : round(length / fps * sound.rate)], sound.rate)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageSequence
 
-from offload_disk.cli.run.pictures import as_shown
 from offload_disk.errors import OffloadWarning
+from offload_disk.generation.pictures import as_shown
 
 _FRAMES_FOR_RATE = 100  # an animation's rate is taken from its first frames
 _UNTAGGED = 2  # FFmpeg's AVCOL_SPC_UNSPECIFIED

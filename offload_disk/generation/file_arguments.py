@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map
 
-from offload_disk.cli.run.media import Clip, Reading, read_clip
-from offload_disk.cli.run.pictures import resized
-from offload_disk.cli.sweeps import Job
 from offload_disk.errors import ArgumentError
+from offload_disk.generation.media import Clip, Reading, read_clip
+from offload_disk.generation.pictures import resized
+from offload_disk.generation.request import Job
 from offload_disk.recipes.failures import check_name
 from offload_disk.recipes.fingerprints import fingerprint
 from offload_disk.recipes.interfaces import Input, Medium, medium_of
@@ -93,11 +93,11 @@ class Inputs:
 
 
 @dataclass(frozen=True)
-class MediaFlags:
-    """How one pipeline takes `--image`, `--video` and `--mask`. None leaves a file as it is."""
+class MediaArguments:
+    """How one pipeline takes a job's images, video and mask. None leaves a file as it is."""
 
     inputs: Inputs
-    names: Mapping[str, str]  # of the arguments, by flag
+    names: Mapping[str, str]  # of the arguments, by setting
     video_size: tuple[int, int] | None  # also of a video's mask
     image_size: tuple[int, int] | None
     mask_size: tuple[int, int] | None  # of an image's mask
@@ -112,17 +112,17 @@ class MediaFlags:
         keywords: dict[str, Any] = {}
         if job.video is not None:
             video = [resized(frame, fitted_size) for frame in self.video(job.video).frames]
-            keywords[self.names["--video"]] = video
+            keywords[self.names["video"]] = video
             if job.mask is not None:
                 frames = self.inputs.read(job.mask, None, True, self.video_size, len(video)).frames
                 mask = [resized(frame, fitted_size) for frame in frames]
-                keywords[self.names["--mask"]] = mask * len(video) if len(mask) == 1 else mask
+                keywords[self.names["mask"]] = mask * len(video) if len(mask) == 1 else mask
         elif job.mask is not None:
-            keywords[self.names["--mask"]] = self.inputs.read(job.mask, None, True, self.mask_size, 1).frames[0]
+            keywords[self.names["mask"]] = self.inputs.read(job.mask, None, True, self.mask_size, 1).frames[0]
         if job.images:
             images = [self.inputs.read(path, Medium.IMAGE, size=self.image_size).frames[0] for path in job.images]
             if len(images) == 2 and self.last_image:
                 keywords[self.last_image] = images.pop()
-            name = self.names["--image"]
+            name = self.names["image"]
             keywords[name] = images if len(images) > 1 or name.endswith("images") else images[0]
         return keywords
