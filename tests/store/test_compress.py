@@ -31,7 +31,7 @@ def awkward_weights():
         "plain": values.view(90, 100),
         "transposed": values.view(90, 100).t(),
         "gaps": values.view(90, 100)[::2, 3:90],
-        "unaligned": values[3:],
+        "off_phase": values[3:],  # the stored fixture has this name
         "fp32": values[:5000].float(),
         "../ü ber/\n": values[:2000],
         "short": values[:7],

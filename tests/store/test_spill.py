@@ -46,7 +46,7 @@ def test_a_spill_file_is_valid_safetensors(store, folder):
     store.spill(extents_of(tensors))
     (path,) = spill_files(folder)
     loaded = load_file(path)
-    assert all(same(loaded[name], tensors[name]) for name in ("plain", "scalar", "bool", "fp8", "unaligned"))
+    assert all(same(loaded[name], tensors[name]) for name in ("plain", "scalar", "bool", "fp8", "off_phase"))
     assert (int.from_bytes(path.read_bytes()[:8], "little") + 8) % 4096 == 0
     assert path.stat().st_size == store.bytes_written
 

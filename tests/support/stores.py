@@ -36,7 +36,7 @@ def awkward_weights():
         "transposed": values.view(24, 30).t(),
         "gaps": values.view(24, 30)[::2, 3:9],
         "expanded": values[:5].expand(4, 5),
-        "unaligned": values[3:],
+        "off_phase": values[3:],  # the stored fixture has this name
         "bool": values[:13] > -25,
         "bf16": values.bfloat16(),
         "fp8": (values[:77] % 8).to(torch.float8_e4m3fn),
