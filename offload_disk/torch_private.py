@@ -25,12 +25,16 @@ try:
     from torch._ops import OpOverloadPacket as OpOverloadPacket
     from torch.serialization import _open_file_like, _open_zipfile_writer
     from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+    from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
+    from torch.utils._python_dispatch import return_and_correct_aliasing as return_and_correct_aliasing
     from torch.utils._pytree import tree_flatten as tree_flatten
     from torch.utils._pytree import tree_leaves as tree_leaves
     from torch.utils._pytree import tree_map as tree_map
     from torch.utils._pytree import tree_map_only as tree_map_only
 
     DisableTorchDispatch = _C._DisableTorchDispatch
+    without_dispatch_modes, dispatch_mode_stack = _disable_current_modes, _get_current_dispatch_mode_stack
+    refuse_addresses = _C._set_throw_on_mutable_data_ptr
     make_subclass: Callable[..., Any] = torch.Tensor._make_subclass
     make_wrapper_subclass: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
     no_torch_function = _C._disabled_torch_function_impl

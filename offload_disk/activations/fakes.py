@@ -5,17 +5,26 @@ weight is computed for real, on the CPU, and all else on the meta device. torch'
 and cannot pretend to have a GPU in a build without one.
 """
 
-import copy
 import weakref
-from collections.abc import Callable
-from types import FunctionType, MethodType
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
+from torch import Tensor
 
 from offload_disk.activations.trees import map_tensors, tensors_in
+from offload_disk.torch_private import (
+    DisableTorchDispatch,
+    DisableTorchFunction,
+    TorchDispatchMode,
+    dispatch_mode_stack,
+    make_wrapper_subclass,
+    no_torch_function,
+    refuse_addresses,
+    return_and_correct_aliasing,
+    without_dispatch_modes,
+)
 
 HOST = torch.device("cpu")
 ACCELERATOR = torch.device("cpu", 1)
@@ -23,32 +32,46 @@ ACCELERATOR = torch.device("cpu", 1)
 
 _MOST_KNOWN_FLOATS, _MOST_KNOWN_INTEGERS = 1 << 19, 1 << 24
 _INDEXING = torch.ops.aten.index, torch.ops.aten.index_put, torch.ops.aten.index_put_
-_M = TypeVar("_M", bound=nn.Module)
+_AUTOCASTING = "cpu", "cuda", "mps", "xpu"
+_T = TypeVar("_T", bound=Tensor)
+
+
+def tensor_without_memory(cls: type[_T], like: Tensor, device: torch.device) -> _T:
+    """A kernel that asks it for an address raises, where it would otherwise read from address 0."""
+    tensor = make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+    refuse_addresses(tensor)
+    return tensor
 
 
 class FakeTensor(Tensor):
     """Reports `device`, and holds either a meta tensor or, if its values are known, a CPU tensor."""
 
     inner: Tensor
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     def __new__(cls, inner: Tensor, device: torch.device) -> "FakeTensor":
-        self = Tensor._make_wrapper_subclass(
-            cls, inner.shape, inner.stride(), inner.storage_offset(), dtype=inner.dtype, device=device
-        )
+        self = tensor_without_memory(cls, inner, device)
         self.inner = inner
         return self
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise RuntimeError("A fake tensor was used outside the prediction that made it.")
+        """Reached after the prediction, by one that a cache of the model's code has kept."""
+        if any(_inner(tensor).is_meta for tensor in tensors_in((args, kwargs))):
+            raise RuntimeError(
+                "A cache kept a tensor without values from a prediction. Set max_activation_memory=None."
+            )
+        args, kwargs = map_tensors(lambda x: x.inner if isinstance(x, cls) else x, (args, kwargs or {}))
+        return op(*args, **kwargs)
 
     def tolist(self) -> Any:
-        with torch._C._DisableTorchDispatch():
+        with DisableTorchDispatch():
             return self.inner.tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        with torch._C._DisableTorchDispatch():
+        with DisableTorchDispatch():
             return self.inner.numpy()
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -60,9 +83,19 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage:
     return (tensor.inner if isinstance(tensor, FakeTensor) else tensor).untyped_storage()
 
 
+def has_no_values(tensor: Tensor) -> bool:
+    """Whether it is a fake tensor whose values are not known."""
+    modes = [mode for mode in dispatch_mode_stack() if isinstance(mode, FakeMode)]
+    return bool(modes) and not modes[-1].is_known(tensor)
+
+
+def is_simulating() -> bool:
+    return any(isinstance(mode, FakeMode) for mode in dispatch_mode_stack())
+
+
 def fake(tensor: Tensor, device: torch.device = ACCELERATOR, *, values: bool = True) -> FakeTensor:
     """A fake of the tensor. With `values`, it has a copy of them if they are few and in memory."""
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+    with unobserved():
         known = values and type(tensor) is Tensor and not tensor.is_meta and _is_small(tensor)
         return FakeTensor(tensor.detach().to(HOST, copy=True) if known else _meta(tensor), device)
 
@@ -106,7 +139,7 @@ class FakeMode(TorchDispatchMode):
                 return written
         return map_tensors(lambda inner: FakeTensor(inner, device), result)
 
-    def _is_known(self, tensor: Tensor) -> bool:
+    def is_known(self, tensor: Tensor) -> bool:
         inner = _inner(tensor)
         return inner.device == HOST and inner.untyped_storage() not in self._overwritten
 
@@ -116,14 +149,17 @@ class FakeMode(TorchDispatchMode):
             keywords = {name: replaced.get(name, value) for name, value in kwargs.items()}
             return op(*map_tensors(convert, args), **map_tensors(convert, keywords))
 
-        if all(map(self._is_known, given)) and torch.Tag.nondeterministic_seeded not in op.tags:
-            reads_values = torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags
+        reads_values = torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags
+        if all(map(self.is_known, given)) and torch.Tag.nondeterministic_seeded not in op.tags:
             may_grow = not given or sum(x.numel() for x in given) > 1024
             if reads_values or not may_grow or all(map(_is_small, tensors_in(run("meta", _meta)))):
                 # What is written to may be the model's own tensor, which must stay as it is.
                 return run("cpu", lambda x: x.inner if isinstance(x, FakeTensor) else x.clone())
         if op.overloadpacket in _INDEXING:
-            return run("meta", lambda x: _inner(x) if x.dtype == torch.bool and self._is_known(x) else _meta(x))
+            return run("meta", lambda x: _inner(x) if x.dtype == torch.bool and self.is_known(x) else _meta(x))
+        if reads_values and all(x.dtype in (torch.int32, torch.int64) for x in given):
+            # A router's choices. It takes the most memory if all tokens go to one expert.
+            return run("cpu", lambda x: _inner(x) if self.is_known(x) else torch.zeros(x.shape, dtype=x.dtype))
         # Most meta kernels are written in Python, and a model repeats the same few calls.
         key = repr((op, map_tensors(lambda x: (x.shape, x.stride(), x.dtype), (args, kwargs))))
         if key not in self._layouts:
@@ -131,51 +167,35 @@ class FakeMode(TorchDispatchMode):
         return map_tensors(_meta, self._layouts[key])
 
 
-class _QuantizedLinear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        return input.new_empty(*input.shape[:-1], self.out_features)
+class Layouts:
+    """Finds the shape, strides, dtype and device of a function's result without computing it."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[Any, str], tuple[Tensor, torch.device] | None] = {}
+
+    def of(self, function: Any, args: Any, kwargs: Any) -> tuple[Tensor, torch.device] | None:
+        """A dense meta tensor and a device. None if the function refuses these arguments or returns no tensor."""
+        with unobserved():
+            described = map_tensors(lambda x: (x.shape, x.stride(), x.dtype, x.device), (args, kwargs))
+            autocast = [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in _AUTOCASTING]
+            key = function, repr((described, autocast))
+        if key not in self._known:
+            self._known[key] = self._find(function, args, kwargs)
+        return self._known[key]
+
+    @staticmethod
+    def _find(function: Any, args: Any, kwargs: Any) -> tuple[Tensor, torch.device] | None:
+        # Meta tensors would not do, since autocast ignores them.
+        with without_dispatch_modes(), DisableTorchFunction(), suppress(Exception):
+            args, kwargs = map_tensors(lambda x: FakeTensor(_meta(x), x.device), (args, kwargs))
+            with FakeMode():
+                result = function(*args, **kwargs)
+            return torch.empty_like(_meta(result.inner)), result.device
+        return None
 
 
-def skeleton_of(module: _M, device: torch.device = ACCELERATOR) -> _M:
-    """A copy of the module with fake weights and no hooks, which can be called without changing the original.
-
-    It reads no weight, so the module may be offloaded or on the meta device.
-    """
-    copies: dict[int, Any] = {}
-    blank = vars(nn.Module())
-    wide = (p.dtype for p in module.parameters() if p.is_floating_point() and p.dtype.itemsize > 1)
-    compute_dtype = min(wide, key=lambda dtype: dtype.itemsize, default=torch.bfloat16)
-
-    def copy_module(original: nn.Module) -> nn.Module:
-        weight = original._parameters.get("weight")
-        quantized = isinstance(original, nn.Linear) and (
-            type(original).forward is not nn.Linear.forward and weight is not None and not weight.is_floating_point()
-        )
-        new = copies[id(original)] = object.__new__(_QuantizedLinear if quantized else type(original))
-        for name, value in vars(original).items():
-            if "hook" in name or name == "_compiled_call_impl":
-                if name in blank:
-                    vars(new)[name] = copy.copy(blank[name])
-            elif not (callable(value) and isinstance(getattr(type(original), name, None), FunctionType)):
-                vars(new)[name] = copy_value(value)
-        return new
-
-    def copy_value(value: Any) -> Any:
-        if id(value) in copies:
-            return copies[id(value)]
-        if isinstance(value, nn.Module):
-            return copy_module(value)
-        if isinstance(value, Tensor):
-            if value.is_floating_point() and value.dtype.itemsize == 1:  # stored in 8 bits, and widened by a hook
-                return FakeTensor(torch.empty(value.shape, dtype=compute_dtype, device="meta"), device)
-            return copies.setdefault(id(value), fake(value, device))
-        if isinstance(value, MethodType) and isinstance(value.__self__, nn.Module):
-            return MethodType(value.__func__, copy_value(value.__self__))
-        if type(value) in (list, tuple, set):
-            return type(value)(map(copy_value, value))
-        if type(value) is dict:
-            return {key: copy_value(item) for key, item in value.items()}
-        is_processor = isinstance(getattr(type(value), "__call__", None), FunctionType)  # noqa: B004
-        return copy.copy(value) if is_processor else value
-
-    return copy_value(module)
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """No mode and no subclass sees what is done inside, which should be work on meta tensors."""
+    with DisableTorchFunction(), DisableTorchDispatch():
+        yield

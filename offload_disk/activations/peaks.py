@@ -13,11 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from offload_disk.activations.fakes import ACCELERATOR, HOST, FakeMode, fake, skeleton_of, storage_of
-from offload_disk.activations.trees import map_tensors, tensors_in
+from offload_disk.activations.fakes import ACCELERATOR, HOST, FakeMode, storage_of
+from offload_disk.activations.skeletons import Faker
+from offload_disk.activations.trees import tensors_in
+from offload_disk.torch_private import TorchDispatchMode, without_dispatch_modes
 
 
 @dataclass
@@ -26,6 +27,8 @@ class Peak:
 
     device: int = 0
     host: int = 0
+    between_blocks: int = 0
+    """What the call holds on the device while another call, with which it shares a read, is computing."""
     flops: int = 0
     """The arithmetic of matrix products, convolutions and attention."""
 
@@ -70,9 +73,9 @@ class PeakCounter(TorchDispatchMode):
 class _FusedKernels(TorchFunctionMode):
     """On fake tensors these functions decompose, and would make temporaries that the real kernels do not."""
 
-    def __init__(self, peak: Peak) -> None:
+    def __init__(self, counter: PeakCounter) -> None:
         super().__init__()
-        self._peak = peak
+        self._counter = counter
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is functional.scaled_dot_product_attention:
@@ -85,7 +88,7 @@ class _FusedKernels(TorchFunctionMode):
         self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *_: Any, **__: Any
     ) -> Tensor:
         *batch, heads, rows, width = (1, *query.shape) if query.ndim == 2 else query.shape
-        self._peak.flops += 2 * (query.numel() // width) * key.shape[-2] * (width + value.shape[-1])
+        self._counter.peak.flops += 2 * (query.numel() // width) * key.shape[-2] * (width + value.shape[-1])
         if attn_mask is not None and attn_mask.dtype == torch.bool:
             attn_mask = query.new_empty(attn_mask.shape)  # The kernels take a mask as a bias.
         if query.ndim != 4:
@@ -97,7 +100,14 @@ class _FusedKernels(TorchFunctionMode):
 def simulating(device: torch.device = ACCELERATOR) -> Iterator[PeakCounter]:
     """Run what is inside on fake tensors, and count them. `device` is `ACCELERATOR` or `HOST`."""
     counter = PeakCounter(device)
-    with torch.inference_mode(False), torch.no_grad(), FakeMode(), counter, _FusedKernels(counter.peak):
+    with (
+        without_dispatch_modes(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        FakeMode(),
+        counter,
+        _FusedKernels(counter),
+    ):
         yield counter
 
 
@@ -121,8 +131,9 @@ def predict_peak(
     """
     device = fake_device(device)
     with torch.inference_mode(False):
-        call = entry(skeleton_of(module, device))
-        args, keywords = map_tensors(lambda tensor: fake(tensor, device), (tuple(args), dict(kwargs or {})))
+        faker = Faker(module, device)
+        call = entry(faker.copy(module))
+        args, keywords = faker.copy((tuple(args), dict(kwargs or {})))
     with simulating(device) as counter:
         call(*args, **keywords)
     return counter.peak

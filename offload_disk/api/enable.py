@@ -9,10 +9,11 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from offload_disk.activations.chunking import Chunking
 from offload_disk.api.handle import Offload, offload_of
 from offload_disk.api.options import Options, resolve_device
 from offload_disk.errors import ArgumentError
-from offload_disk.integrations import purity
+from offload_disk.integrations import chunking, purity
 from offload_disk.integrations.conventions import LibraryConventions
 from offload_disk.integrations.pipelines import is_pipeline, models_of, schedules_of
 from offload_disk.io.profile import first_tuned
@@ -41,6 +42,7 @@ def enable_group_offload(
     exclude_modules: str | Sequence[str] | None = None,
     max_device_memory: int | str | None = None,
     max_host_memory: int | str | None = None,
+    max_activation_memory: int | str | None = "auto",
     persistence_threshold: int | str | None = None,
     stage_checkpoint: bool | None = None,
     io_backend: str = "auto",
@@ -69,6 +71,8 @@ def enable_group_offload(
         exclude_modules: Components (of a lone module: submodules) that move to the device and stay there.
         max_device_memory: Bytes, a size such as "6GB" or "60%", or "auto". Unset: slots only.
         max_host_memory: Likewise. Unset: slots only if a disk path is given, else all that fits.
+        max_activation_memory: What a call's activations may take on the onload device. A call that needs more is
+            computed in chunks. "auto": what the weights can leave. None: never.
         persistence_threshold: Groups under this many bytes stay on the device. 0 streams everything.
         stage_checkpoint: Copy unchanged weights to the spill folder too. Unset: only from a much slower drive.
         io_backend: "auto", "aio", "threads" or "gds".
@@ -88,6 +92,7 @@ def enable(target: Any, options: Options, shared: Session | None = None) -> Offl
     if not models:
         raise ArgumentError(f"{type(target).__name__} has no models. Load its components first.")
     settings = options.settings(resolve_device(options.onload_device))
+    activations = options.device_budget("max_activation_memory", settings.device)
     conventions = LibraryConventions()
     with _enabling:
         known = {model: offloaded for model in models.values() if (offloaded := OffloadedModel.of(model))}
@@ -119,6 +124,7 @@ def enable(target: Any, options: Options, shared: Session | None = None) -> Offl
         for offloaded in joining:
             with session.lock.take():
                 Router(offloaded, options.savings(partial(_schedules, offloaded.pipelines)), purity)
+                Chunking(offloaded, activations, chunking)
         for model in excluded.values():
             if model in known:
                 known[model].session.remove([known[model]], restore=True)

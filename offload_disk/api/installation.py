@@ -44,7 +44,9 @@ def _enable(
     target: Any,
     given: dict[str, Any],
 ) -> Offload:
-    options = parse_options(defaults | {name: value for name, value in given.items() if value is not None})
+    # None is how diffusers' calls leave an argument out, but this one is not theirs, and its None means "never".
+    stated = {name: value for name, value in given.items() if value is not None or name == "max_activation_memory"}
+    options = parse_options(defaults | stated)
     # Without a budget, a disk path decides whether weights rest in RAM, and one plan cannot say both.
     budgeted = options.max_device_memory is not None or options.max_host_memory is not None
     key = resolve_device(options.onload_device), budgeted or bool(options.offload_to_disk_path)

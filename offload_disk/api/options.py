@@ -50,6 +50,7 @@ class Options:
     exclude_modules: Any = None
     max_device_memory: Any = None
     max_host_memory: Any = None
+    max_activation_memory: Any = "auto"
     persistence_threshold: Any = None
     stage_checkpoint: Any = None
     io_backend: Any = "auto"
@@ -80,23 +81,27 @@ class Options:
             self.persistence_threshold = parse_size(threshold, None, "persistence_threshold")
         if not isinstance(self.offload_to_disk_path, str | os.PathLike | None):
             raise ArgumentError(f"offload_to_disk_path must be a path, not {self.offload_to_disk_path!r}.")
-        for name in ("max_device_memory", "max_host_memory"):
+        for name in ("max_device_memory", "max_host_memory", "max_activation_memory"):
             _budget(name, getattr(self, name), total_memory())
 
     def settings(self, onload: torch.device) -> SessionSettings:
         if self.io_backend == "gds" and streams.stream_module(onload) is None:
             raise ArgumentError(f"io_backend='gds' reads into GPU memory, but the onload device is {onload}.")
-        total = total_memory()
-        if _is_share(self.max_device_memory) and (module := streams.stream_module(onload)):
-            total = DeviceMemory(onload, module).total()
         return SessionSettings(
             device=onload,
-            max_device_memory=_budget("max_device_memory", self.max_device_memory, total),
+            max_device_memory=self.device_budget("max_device_memory", onload),
             max_host_memory=_budget("max_host_memory", self.max_host_memory, total_memory()),
             overlap=self.use_stream is None or bool(self.use_stream),
             pin_residents=not self.low_cpu_mem_usage,
             io_backend=self.io_backend,
         )
+
+    def device_budget(self, name: str, onload: torch.device) -> Budget:
+        """One of the budgets of which a share is a share of the onload device's memory."""
+        total, value = total_memory(), getattr(self, name)
+        if _is_share(value) and (module := streams.stream_module(onload)):
+            total = DeviceMemory(onload, module).total()
+        return _budget(name, value, total)
 
     def disk_path(self) -> Path | None:
         """Creates the folder."""

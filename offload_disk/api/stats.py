@@ -24,6 +24,7 @@ class Stats:
     passes_shared: int  # guidance passes that ran on another's read
     passes_discarded: int  # those that were guessed wrongly
     bytes_mapped: int = 0  # the part of `bytes_read` that was mapped from the page cache, and so never moved
+    chunked_calls: int = 0  # calls of a block or a layer that were computed in chunks
 
 
 def stats_of(sessions: Sequence[Session]) -> Stats:
@@ -46,4 +47,5 @@ def stats_of(sessions: Sequence[Session]) -> Stats:
         passes_shared=sum(each.passes_shared for each in counters),
         passes_discarded=sum(each.passes_discarded for each in counters),
         bytes_mapped=sum(each.bytes_mapped for each in counters),
+        chunked_calls=sum(each.chunked_calls for each in counters),
     )

@@ -88,6 +88,9 @@ class OffloadFlags:
     device: Annotated[str | None, _offload("Where to compute. Default: the accelerator, else the CPU.", "NAME")] = None
     max_device_memory: Annotated[str, _offload("VRAM for weights: 6GB, 50% or auto.", "SIZE")] = "auto"
     max_host_memory: Annotated[str, _offload("RAM for weights: 8GB, 50% or auto.", "SIZE")] = "auto"
+    max_activation_memory: Annotated[
+        str, _offload("VRAM for a call's activations, beyond which it runs in chunks: 3GB, auto or none.", "SIZE")
+    ] = "auto"
     offload_to_disk_path: Annotated[
         Path | None, _offload("Where changed weights are spilled. Default: the user's cache.", "FOLDER")
     ] = None
@@ -117,6 +120,8 @@ class OffloadFlags:
         """For `enable_group_offload`, all but the device."""
         keywords = dataclasses.asdict(self) | {"exclude_modules": self.excluded}
         keywords["share_passes"] = "auto" if self.share_passes is None else self.share_passes
+        if self.max_activation_memory.strip().lower() == "none":
+            keywords["max_activation_memory"] = None
         del keywords["device"]
         return keywords
 

@@ -32,6 +32,13 @@ class Demand(NamedTuple):
     widened: Callable[[Group], int] = lambda group: 0  # the bytes of a group's weights once they are widened
 
 
+class Reservation(NamedTuple):
+    """The predicted peak of a call's activations, in bytes."""
+
+    device: int | None = None  # None: it is not known, and will be measured
+    host: int = 0
+
+
 def is_on_cpu(settings: SessionSettings) -> bool:
     """Whether the slots are in RAM, as they are for any device without streams."""
     return streams.stream_module(settings.device) is None
@@ -45,6 +52,35 @@ def host_budget(settings: SessionSettings, has_disk_path: bool, held: Callable[[
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
     share = available_memory() / max(int(ranks) if ranks.isdecimal() else 1, 1)
     return int((share + held()) * (_CPU_SHARE if is_on_cpu(settings) else _HOST_SHARE))
+
+
+def bytes_without_residents(plan: Plan, tier: Tier) -> int:
+    """What the plan holds on the device or in RAM besides the residents, which can give way to activations."""
+    held = plan.device_bytes if tier is Tier.DEVICE else plan.host_bytes
+    return held - sum(placed.nbytes for placed in plan.groups if placed.tier is tier)
+
+
+def room_beside(
+    plan: Plan, settings: SessionSettings, host: int | None, usable: int | None, host_held: int
+) -> tuple[int, int]:
+    """For activations on the onload device and in RAM. `usable` is what the device has for them and the weights."""
+    least_host = bytes_without_residents(plan, Tier.HOST)
+    if usable is None:
+        weights = plan.host_bytes if isinstance(settings.max_host_memory, int) else least_host
+        return max(available_memory() + host_held - weights, 0), 0
+    is_explicit = isinstance(settings.max_device_memory, int)
+    weights = plan.device_bytes if is_explicit else bytes_without_residents(plan, Tier.DEVICE)
+    return max(usable - weights, 0), available_memory() if host is None else max(host - least_host, 0)
+
+
+def host_left_for_weights(plan: Plan, settings: SessionSettings, host: int | None, reserved: Reservation) -> int | None:
+    """What activations leave of the host's budget. None if they take none of it."""
+    if host is None:
+        return None
+    taken = reserved.host
+    if plan.on_cpu and not isinstance(settings.max_host_memory, int):  # Its share of the RAM leaves some for them.
+        taken = (reserved.device or 0) - int(host * (_HOST_SHARE / _CPU_SHARE - 1))
+    return max(host - taken, min(bytes_without_residents(plan, Tier.HOST), host)) if taken > 0 else None
 
 
 def plan_within(models: Sequence[Model], settings: SessionSettings, budgets: Budgets, demand: Demand) -> Plan:

@@ -103,6 +103,7 @@ class Counters:
     def __init__(self) -> None:
         self.bytes_read = 0
         self.bytes_mapped = 0
+        self.chunked_calls = 0
         self.bytes_written = 0
         self.bytes_copied = 0
         self.binds = 0

@@ -4,10 +4,13 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from offload_disk.io.device_memory import DeviceMemory
+from offload_disk.plan import Plan, Tier
+from offload_disk.runtime.budgets import bytes_without_residents
 from offload_disk.runtime.counters import Gauge
 
 _DEVICE_MARGIN = 0.05  # of the total, for fragmentation and workspaces outside torch's allocator
 _ACTIVATION_MARGIN = 1.25
+_ABOUT_RIGHT = 1.15  # a measurement over its prediction, which the margin covers
 _WORTH_GROWING = 1.05
 _NEARLY = 1.25  # a measurement also serves for inputs this much larger, such as a longer prompt
 _RESIDENTS_KEPT = 0.75  # the share of the plan's device memory that is kept after running out
@@ -29,8 +32,9 @@ class _Call:
 
 
 class DeviceBudget:
-    """Tracks what the activations need. A call of a new kind or size runs without residents, and is measured.
+    """Tracks what the activations need. A call of a new kind or size is measured.
 
+    Until then its prediction counts, and without one it runs without residents.
     For each call, call `adapt`, plan anew if that asks for it, then `begin` and `end`, and `ran_out` if memory ran out.
     """
 
@@ -44,10 +48,10 @@ class DeviceBudget:
         self._call: _Call | None = None
         self._empties_cache = False
         self._held = 0  # our bytes on the device at the end of the last call
-        self.limit = self._usable() // 2
+        self.limit = self.usable() // 2
         self.residents = False
 
-    def adapt(self, entry: Hashable, size: Size, busy: bool, planned: int) -> bool:
+    def adapt(self, entry: Hashable, size: Size, busy: bool, plan: Plan, predicted: int | None = None) -> bool:
         """Fit the limit to a call that is about to start. Returns whether a new plan is needed.
 
         Only the components that run most, the `busy` ones, raise the limit: the others would give the memory back
@@ -55,22 +59,28 @@ class DeviceBudget:
         """
         if full := self._memory.is_full():
             self._memory.empty_cache()  # what has overflowed into system RAM must not count as available
-        need, usable = self._estimate(entry, size), self._usable()
+        measured, usable, planned = self._estimate(entry, size), self.usable(), plan.device_bytes
+        # A new plan reads the residents again, so a prediction that was about right stands.
+        stands = measured is None or (predicted and predicted / 2 <= measured <= predicted * _ABOUT_RIGHT)
+        need = predicted if stands else measured
         ceilings = self._ceilings.get(entry, {}).items()
         ceiling = min((most for failed, most in ceilings if _covers(size, failed)), default=usable)
-        if need is None:
+        slots = bytes_without_residents(plan, Tier.DEVICE)
+        if need is None or (measured is None and (ceiling < usable or usable - need * _ACTIVATION_MARGIN < slots)):
             limit, residents = min(usable // 2, ceiling), False
             changes = self.residents or (planned > limit and limit < self.limit)
         else:
             if busy:
                 self._busy_needs[entry] = need
                 need = max(self._busy_needs.values())
-            limit, residents = max(usable - int(need * _ACTIVATION_MARGIN), 0), True
+            # The margin is not worth reading blocks in parts, which a chunked block would have to keep anyway.
+            least = min(slots, usable - need) if predicted else 0
+            limit, residents = max(usable - int(need * _ACTIVATION_MARGIN), least, 0), True
             grows = busy and (not self.residents or limit > self.limit * _WORTH_GROWING)
             changes = grows or (planned > limit and limit < self.limit)
         if changes:
             self.limit, self.residents = limit, residents
-        self._empties_cache = changes or full or need is None
+        self._empties_cache = changes or full or measured is None
         return changes
 
     def begin(self, entry: Hashable, size: Size, planned: int) -> bool:
@@ -112,7 +122,8 @@ class DeviceBudget:
             self._ceilings.setdefault(call.entry, {})[call.size] = int(call.planned * _SLOTS_KEPT)
         return 0 < call.planned <= self.limit  # a plan above its limit is already the smallest that works
 
-    def _usable(self) -> int:
+    def usable(self) -> int:
+        """The bytes that the weights and the activations can take together."""
         margin = int(self._memory.total() * _DEVICE_MARGIN)
         return max(self._memory.available() + self._gauge.now - margin - self._unusable, 0)
 

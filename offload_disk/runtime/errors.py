@@ -13,7 +13,7 @@ class DeviceMemoryError(OffloadError, torch.OutOfMemoryError):
 
     @classmethod
     def of(cls, device: torch.device, held: int, holds_less: bool) -> "DeviceMemoryError":
-        advice = "Lower max_device_memory, use a smaller size, or tile the VAE."
+        advice = "Lower max_device_memory or max_activation_memory, or use a smaller size."
         if holds_less:
             advice = 'With max_device_memory="auto" the next call holds less, so try again.'
         error = cls(f"{device} ran out of memory while it held {format_size(held)} of weights. {advice}")

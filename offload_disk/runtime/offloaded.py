@@ -1,5 +1,6 @@
 """What the runtime offers to the layers above it, for one model."""
 
+import sys
 import weakref
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
@@ -8,7 +9,8 @@ import torch
 from torch import nn
 
 from offload_disk.errors import Fallbacks
-from offload_disk.plan import PlacedGroup, Plan, Reused
+from offload_disk.plan import PlacedGroup, Plan, Reused, Tier
+from offload_disk.runtime.budgets import Reservation
 from offload_disk.runtime.counters import Counters
 from offload_disk.runtime.execution.hooks import Hooks
 from offload_disk.runtime.execution.interception import Interception, Interceptor, Stage
@@ -50,6 +52,7 @@ class OffloadedModel:
         self.component = Component(module, settings, conventions, session.fetcher)
         self.hooks = Hooks(self.component, session.executor, self)
         self.extensions: dict[type, Any] = {}  # each is an `Extension`, under its class
+        self.most_together = sys.maxsize  # of calls like the last, as far as their activations fit side by side
         self.handle: Any = None  # the API's handle for this model alone
         self.pipelines: weakref.WeakSet[Any] = weakref.WeakSet()  # the handles of pipelines that hold it
 
@@ -130,6 +133,30 @@ class OffloadedModel:
     def version(self, path: str = "") -> versions.Version | None:
         """The version of the model's weights, or of one of its `separable_layers`. None while it is unknown."""
         return versions.of_layer(self.component, path) if path else versions.of_model(self.component)
+
+    # Memory for activations
+
+    @property
+    def calls_together(self) -> int:
+        """How many calls have been announced to enter together."""
+        return len(self.session.executor.next_inputs or [None])
+
+    @property
+    def has_device_residents(self) -> bool:
+        plan, _ = self.session.plan_of(self)
+        return any(placed.tier is Tier.DEVICE for placed in plan.groups)
+
+    def room_for_activations(self) -> tuple[int, int]:
+        """The bytes on the onload device, and those in RAM, that the weights can leave to a call."""
+        return self.session.room_for_activations()
+
+    def reserve_activations(self, device: int | None, host: int) -> None:
+        """Have the residents leave these bytes to the next call. None for a peak that is not known."""
+        self.session.reservation = Reservation(device, host)
+
+    def empty_cache(self) -> None:
+        if self.streams is not None:
+            self.streams.memory.empty_cache()
 
     # Layers that are groups of their own, so that a call can do without them
 

@@ -17,7 +17,7 @@ from offload_disk.io import open_engine
 from offload_disk.plan import BudgetError, PlacedGroup, Plan
 from offload_disk.plan.activity import Activity
 from offload_disk.runtime import process
-from offload_disk.runtime.budgets import Budgets, host_budget
+from offload_disk.runtime.budgets import Budgets, Reservation, host_budget, host_left_for_weights, room_beside
 from offload_disk.runtime.counters import Counters, profiled
 from offload_disk.runtime.device_budget import DeviceBudget
 from offload_disk.runtime.errors import DeviceMemoryError, GraphCaptureError
@@ -45,9 +45,11 @@ class Session:
         self.lock, self.counters, self.prefetcher = self.fetcher.lock, self.fetcher.counters, self.fetcher.prefetcher
         self.executor = Executor(self.prefetcher, self.lock, self.counters, self)
         self.device_budget: DeviceBudget | None = None
+        self.reservation = Reservation()  # for the activations of the next call
         self.closed = False
         self._engine_path = engine_path
         self._host_budget: int | None = None
+        self._host_for_weights: int | None = None  # what the activations of the last call left of it, if less
         self._models: weakref.WeakKeyDictionary[OffloadedModel, None] = weakref.WeakKeyDictionary()
         self._stores: dict[Store, weakref.finalize[Any, Any]] = {}
         self._program = Program()
@@ -67,6 +69,12 @@ class Session:
 
     def spare_host_bytes(self) -> int | None:
         return None if self._host_budget is None else self._host_budget - self._program.plan.host_bytes
+
+    def room_for_activations(self) -> tuple[int, int]:
+        """The bytes on the onload device, and those in RAM, that the weights can leave to a call."""
+        counters, streams = self.counters, self.fetcher.streams
+        usable = streams and (self.device_budget or DeviceBudget(streams.memory, counters.device)).usable()
+        return room_beside(self._program.plan, self.settings, self._host_budget, usable, counters.host.now)
 
     def disk_bytes(self) -> tuple[int, int]:
         """The bytes that were read and written so far, by the transport and by the models' stores."""
@@ -163,7 +171,7 @@ class Session:
             return counters.host.now + sum(part.nbytes for parts in joining for part in parts if part.takes_ram)
 
         has_disk_path = any(component.settings.disk_path for component in self.components)
-        self._host_budget = host_budget(self.settings, has_disk_path, held)
+        self._host_budget, self._host_for_weights = host_budget(self.settings, has_disk_path, held), None
 
     def _admit(self, model: OffloadedModel, settings: ComponentSettings) -> None:
         if model.session is not self:
@@ -239,10 +247,11 @@ class Session:
                 extension.plan_changed(*self.plan_of(model))
 
     def _budgets(self) -> Budgets:
+        host = self._host_for_weights or self._host_budget
         if auto := self.device_budget:
-            return Budgets(auto.limit, self._host_budget, auto.residents)
+            return Budgets(auto.limit, host, auto.residents)
         device = self.settings.max_device_memory
-        return Budgets(device if isinstance(device, int) else None, self._host_budget)
+        return Budgets(device if isinstance(device, int) else None, host)
 
     def _take_writes(self) -> None:
         for component in self.components:
@@ -271,10 +280,16 @@ class Session:
         name = self._program.names.get(component.table.number, "")
         if self._activity.see((name, path), self._program.plan):
             self._planned_for = None
+        reserved, self.reservation, plan = self.reservation, Reservation(), self._program.plan
+        left = host_left_for_weights(plan, self.settings, self._host_budget, reserved)
+        if left != self._host_for_weights and (
+            component.settings.is_denoiser or plan.host_bytes > (left or plan.host_bytes)
+        ):
+            self._host_for_weights, self._planned_for = left, None
         if budget is not None:
             entry, size = (component.table.number, path), tuple(tensor.numel() for tensor in tensors_in(inputs))
             busy = component.settings.is_denoiser or not any(other.settings.is_denoiser for other in self.components)
-            if budget.adapt(entry, size, busy, self._program.plan.device_bytes):
+            if budget.adapt(entry, size, busy, plan, reserved.device):
                 self._planned_for = None
         if component.may_have_changed or self._planned_for != len(self._models):
             self.update_plan(strict=False)

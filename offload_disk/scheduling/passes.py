@@ -125,9 +125,10 @@ class Passes:
         if self._is_later_pass(fingerprints):
             return self._later_pass(work, fingerprints, state)
         if patterns := self._begin_step(arguments, fingerprints):
-            if state is not None and (always or self._stalls.last):
+            fit = len(patterns) < model.offloaded.most_together
+            if state is not None and (always or (self._stalls.last and fit)):
                 return self._share(proceed, work, patterns, state)
-            model.why_apart = _NO_WAIT
+            model.why_apart = _NO_WAIT if fit else _NO_ROOM
             self._runner.rest()
         return self._alone(work)
 

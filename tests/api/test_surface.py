@@ -18,8 +18,8 @@ SIGNATURES = {
         "(target, onload_device=None, *, offload_device='cpu', offload_type='block_level', num_blocks_per_group=None, "
         "non_blocking=False, use_stream=None, record_stream=False, low_cpu_mem_usage=False, offload_to_disk_path=None, "
         "block_modules=None, exclude_kwargs=None, exclude_modules=None, max_device_memory=None, max_host_memory=None, "
-        "persistence_threshold=None, stage_checkpoint=None, io_backend='auto', reuse_results=True, "
-        "share_passes='auto', compress=False)"
+        "max_activation_memory='auto', persistence_threshold=None, stage_checkpoint=None, io_backend='auto', "
+        "reuse_results=True, share_passes='auto', compress=False)"
     ),
     "install": "(*, low_memory_loading=False, **defaults)",
     "uninstall": "()",
@@ -72,6 +72,7 @@ def test_the_fields_of_stats_and_plan(tmp_path):
     offload = stream(Stack(), tmp_path)
     fields = "bytes_read bytes_written stall_seconds prefetch_hits prefetch_misses stand_in_reads peak_device_bytes"
     fields += " peak_host_bytes io_backend fallbacks results_reused passes_shared passes_discarded bytes_mapped"
+    fields += " chunked_calls"
     assert list(dataclasses.asdict(offload.stats())) == fields.split()
     with pytest.raises(dataclasses.FrozenInstanceError):
         offload.stats().bytes_read = 0

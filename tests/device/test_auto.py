@@ -11,6 +11,9 @@ from offload_disk.plan import Tier
 from tests.support import models
 from tests.support.stacks import BLOCK_BYTES, Stack, rows
 
+# The savings hash their inputs on the device, with buffers that are larger than these models.
+AUTO = dict(max_device_memory="auto", reuse_results=False, share_passes=False)
+
 
 def resident(offload):
     return sum(group.nbytes for group in offload.plan.groups if group.tier is Tier.DEVICE)
@@ -35,20 +38,21 @@ def leave_room(gpu, blocks):
 
 def with_residents(rig, blocks, room):
     model = Hungry(32, blocks=blocks)
-    offload = rig.enable(model, max_device_memory="auto")
+    offload = rig.enable(model, **AUTO)
     leave_room(rig.gpu, room)
     for _ in range(2):
         model(rows(16))
     return model, offload
 
 
-def test_auto_measures_the_first_pass_and_then_fills_the_device(simulated):
+@pytest.mark.parametrize("predicts", [True, False])
+def test_auto_fills_the_device_at_once_by_a_prediction_or_else_after_measuring_a_pass(simulated, predicts):
     model, small = Hungry(32, blocks=24), rows(16)  # four blocks' worth of activations
     expected = model(small)
-    offload = simulated.enable(model, max_device_memory="auto")
+    offload = simulated.enable(model, **AUTO, max_activation_memory="auto" if predicts else None)
     leave_room(simulated.gpu, 20)
     assert torch.equal(model(small), expected)
-    assert resident(offload) == 0
+    assert (resident(offload) >= 9 * BLOCK_BYTES) if predicts else (resident(offload) == 0)
     for _ in range(2):
         assert torch.equal(model(small), expected)
     assert 9 * BLOCK_BYTES <= resident(offload) <= 14 * BLOCK_BYTES
@@ -61,7 +65,7 @@ def test_auto_measures_the_first_pass_and_then_fills_the_device(simulated):
 def test_auto_gives_residents_up_when_the_input_grows(simulated, prompt_rows):
     model, small, large, prompt = Hungry(32, blocks=24), rows(16), rows(40), rows(prompt_rows)
     expected = model(large)
-    offload = simulated.enable(model, max_device_memory="auto")
+    offload = simulated.enable(model, **AUTO)
     leave_room(simulated.gpu, 20)
     for _ in range(2):
         model(small, prompt)
@@ -84,7 +88,7 @@ def test_auto_makes_room_for_a_vae_in_every_generation_and_takes_it_back(simulat
     expected = models.generate(pipe, num_inference_steps=3)
     size = sum(weight.nbytes for weight in pipe.transformer.parameters())
     pipe.vae.decoder.conv_out.register_forward_hook(lambda m, a, out: out + torch.zeros(size * 3 // 16)[0])
-    offload = simulated.enable(pipe, max_device_memory="auto")
+    offload = simulated.enable(pipe, **AUTO)
     gc.collect()
     gpu.capacity = gpu.memory_allocated() + size * 5 // 4
     held = []
@@ -94,11 +98,11 @@ def test_auto_makes_room_for_a_vae_in_every_generation_and_takes_it_back(simulat
         assert resident(offload) < size // 2 < held[-1]
 
 
-def hungry_under_auto(rig, room=30):
+def hungry_under_auto(rig, room=30, **options):
     """Returns a function that runs three steps and checks their bits, and the handle."""
     model, x = Hungry(32, blocks=48), rows(16)
     expected = model(x)
-    offload = rig.enable(model, max_device_memory="auto")
+    offload = rig.enable(model, **AUTO, **options)
     leave_room(rig.gpu, room)
 
     def generate():
@@ -110,7 +114,7 @@ def hungry_under_auto(rig, room=30):
 
 @pytest.mark.parametrize(("unusable", "most_failures"), [(0.15, 1), (0.4, 3)])
 def test_auto_holds_less_after_running_out_until_it_fits(simulated, unusable, most_failures):
-    generate, offload = hungry_under_auto(simulated, room=40)
+    generate, offload = hungry_under_auto(simulated, room=40, max_activation_memory=None)
     simulated.gpu.allocator.unusable = int(unusable * simulated.gpu.capacity)
     with pytest.raises(OffloadError, match="the next call holds less"):
         generate()
@@ -120,6 +124,13 @@ def test_auto_holds_less_after_running_out_until_it_fits(simulated, unusable, mo
     generate()
     generate()
     assert resident(offload) > 0
+
+
+def test_a_call_that_runs_out_is_repeated_with_fewer_residents_before_it_is_chunked(simulated):
+    generate, offload = hungry_under_auto(simulated, room=40)
+    simulated.gpu.allocator.unusable = int(0.4 * simulated.gpu.capacity)
+    generate()
+    assert resident(offload) > 0 and offload.stats().chunked_calls == 0
 
 
 def test_a_size_that_cannot_fit_costs_the_smaller_ones_nothing(simulated):
@@ -154,7 +165,7 @@ def test_auto_does_not_count_on_the_rest_of_a_split_segment(simulated):
 def test_where_memory_overflows_without_an_error_auto_stays_on_the_card(simulated):
     model, gpu = Hungry(32, blocks=48), simulated.gpu
     gpu.allocator.overflows = True
-    offload = simulated.enable(model, max_device_memory="auto")
+    offload = simulated.enable(model, **AUTO)
     leave_room(gpu, 40)
     for count in (16, 16, 40, 40, 24, 40):
         model(rows(count))

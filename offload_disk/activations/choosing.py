@@ -1,0 +1,61 @@
+"""Chooses the largest chunks with which a call fits. The sizes are few and fixed, so that a run can be repeated."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from offload_disk.activations.peaks import Peak
+
+
+class Room(NamedTuple):
+    """The bytes that activations may take on the onload device and, if that is another, in RAM."""
+
+    device: int
+    host: int
+
+
+class Method(NamedTuple):
+    """A way to compute one kind of call in chunks."""
+
+    predict: Callable[[Sequence[Any], dict[str, Any], Any], Peak]
+    """From the arguments and a rung of the ladder, or None for the plain call. It may raise anything."""
+    ladder: Sequence[Any]
+    """From the fastest to the smallest."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    chunks: Any = None
+    """A rung of the ladder. None: the call is left as it is."""
+    peak: Peak | None = None
+    """None if it is not known."""
+    plain: Peak | None = None
+    why_unknown: str = ""
+
+    def exceeds(self, room: Room) -> bool:
+        return self.peak is not None and self.peak.device > room.device
+
+
+def choose(method: Method, args: Sequence[Any], kwargs: dict[str, Any], room: Room) -> Choice:
+    """If nothing fits, the smallest chunks for which there is RAM."""
+    plain = None
+    try:
+        plain = method.predict(args, kwargs, None)
+        if plain.device <= room.device:
+            return Choice(None, plain, plain)
+        choices = (Choice(chunks, method.predict(args, kwargs, chunks), plain) for chunks in reversed(method.ladder))
+        smallest = next(
+            (each for each in choices if each.peak and each.peak.host <= room.host), Choice(None, plain, plain)
+        )
+        for chunks in () if smallest.exceeds(room) else method.ladder:
+            peak = method.predict(args, kwargs, chunks)
+            if peak.device <= room.device and peak.host <= room.host:
+                return Choice(chunks, peak, plain)
+        return smallest
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # The model's code needs values or addresses, which fake tensors lack.
+        reason = str(error).strip().partition("\n")[0].partition(". ")[0]
+        return Choice(plain=plain, why_unknown=reason or type(error).__name__)
