@@ -116,7 +116,7 @@ class Fetcher:
 
     def close(self) -> None:
         self._finalizer()
-        self._residents, self.prefetcher.groups = {}, {}
+        self._residents = {}
 
     def after_fork(self, usable: bool) -> None:
         """The child has none of the parent's threads, requests or page-locked buffers."""
@@ -140,6 +140,6 @@ def _shut_down(prefetcher: Prefetcher, close_engine: bool) -> None:
     prefetcher.reset()
     transport = prefetcher.transport
     transport.release()
-    transport.groups = set()
+    transport.groups, prefetcher.groups = set(), {}  # these hold files and RAM
     if close_engine:
         transport.engine.close()
