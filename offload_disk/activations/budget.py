@@ -19,7 +19,6 @@ from offload_disk.runtime.errors import DeviceMemoryError
 _MOST_BYTES_PER_VALUE, _MOST_BYTES_PER_TOKEN = 128 << 10, 1 << 20
 """More than any model takes for an element of its inputs. A call that fits by this measure is not predicted."""
 _AFTER_RUNNING_OUT = 0.75  # of the peak that did not fit
-_RUNGS_WITHOUT_A_PREDICTION = 3
 _NEARLY = 1.25
 _REMEMBERED = 256
 
@@ -139,7 +138,7 @@ class ActivationBudget:
     def _choose(self, method: Method, args: Sequence[Any], kwargs: dict[str, Any], room: Room) -> Choice:
         choice, name = self._predicted(method, args, kwargs, room), self._offloaded.settings.name
         if choice.why_unknown and (self._budget != "auto" or choice.plain):
-            choice = replace(choice, chunks=method.ladder[_RUNGS_WITHOUT_A_PREDICTION - 1])
+            choice = replace(choice, chunks=method.guess(room))
             self._offloaded.fallbacks.note(
                 f"prediction of {name}",
                 f"The activations of {name} cannot be predicted ({choice.why_unknown}). It is computed in chunks, "
@@ -150,6 +149,12 @@ class ActivationBudget:
                 f"activations of {name}",
                 f"The activations of {name} take {format_size(choice.peak.device)} even in the smallest chunks, "
                 f"and max_activation_memory allows {format_size(room.device)}. Try a smaller size.",
+            )
+        elif choice.peak and choice.peak.host > room.host:
+            self._offloaded.fallbacks.note(
+                f"activations of {name}",
+                f"The activations of {name} need {format_size(choice.peak.host)} of RAM, and max_host_memory leaves "
+                f"{format_size(room.host)}. Try a smaller size, or tile the VAE.",
             )
         return choice
 
@@ -163,7 +168,7 @@ class ActivationBudget:
             return False
         known = failed.peak or self._predicted(method, args, kwargs, room._replace(device=sys.maxsize)).peak
         if known is None:
-            choice = replace(failed, chunks=rest[:_RUNGS_WITHOUT_A_PREDICTION][-1])
+            choice = replace(failed, chunks=method._replace(ladder=rest).guess(room))
         else:
             room = room._replace(device=int(known.device * _AFTER_RUNNING_OUT))
             choice = self._predicted(method._replace(ladder=rest), args, kwargs, room)

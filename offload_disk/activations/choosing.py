@@ -8,6 +8,8 @@ import torch
 
 from offload_disk.activations.peaks import Peak
 
+_RUNGS_WITHOUT_A_PREDICTION = 3
+
 
 class Room(NamedTuple):
     """The bytes that activations may take on the onload device and, if that is another, in RAM."""
@@ -23,6 +25,16 @@ class Method(NamedTuple):
     """From the arguments and a rung of the ladder, or None for the plain call. It may raise anything."""
     ladder: Sequence[Any]
     """From the fastest to the smallest."""
+    aims: bool = False
+    """Each rung is the number of bytes that it aims to stay under."""
+
+    def rungs_within(self, room: Room) -> Sequence[Any]:
+        """If the rungs aim: the first that should fit, and the next. Smaller ones save little, and are slow."""
+        return [rung for rung in self.ladder if rung <= room.device][:2] or self.ladder[-1:]
+
+    def guess(self, room: Room) -> Any:
+        """The rung for a call that cannot be predicted."""
+        return self.rungs_within(room)[-1] if self.aims else self.ladder[:_RUNGS_WITHOUT_A_PREDICTION][-1]
 
 
 @dataclass(frozen=True)
@@ -45,6 +57,11 @@ def choose(method: Method, args: Sequence[Any], kwargs: dict[str, Any], room: Ro
         plain = method.predict(args, kwargs, None)
         if plain.device <= room.device:
             return Choice(None, plain, plain)
+        if method.aims:
+            for chunks in method.rungs_within(room):
+                if not (choice := Choice(chunks, method.predict(args, kwargs, chunks), plain)).exceeds(room):
+                    break
+            return choice
         choices = (Choice(chunks, method.predict(args, kwargs, chunks), plain) for chunks in reversed(method.ladder))
         smallest = next(
             (each for each in choices if each.peak and each.peak.host <= room.host), Choice(None, plain, plain)

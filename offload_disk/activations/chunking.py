@@ -37,6 +37,7 @@ class Chunking:
         paths = () if budget is None or autoencoders.entry_points(offloaded.module) else None
         offloaded.intercept(Stage.OUTSIDE, _BEFORE_SCHEDULING, self._before_routing, paths)
         offloaded.intercept(Stage.OUTSIDE, _INSIDE_SCHEDULING, self._outermost, paths)
+        autoencoders.MethodsInStrips(offloaded, None if budget is None else self.budget, self._device)
         offloaded.extend(self)
 
     @staticmethod

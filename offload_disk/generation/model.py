@@ -14,7 +14,6 @@ from offload_disk.api.submitting import Submitted
 from offload_disk.api.tasks import stop_tasks, submit_task
 from offload_disk.errors import ArgumentError, OffloadError
 from offload_disk.generation.arguments import Calls
-from offload_disk.generation.decoding import can_tile, check_tiling, retry_in_tiles
 from offload_disk.generation.long_prompts import watching_tokenizers
 from offload_disk.generation.metadata import Result
 from offload_disk.generation.overflow import checking_autoencoders
@@ -76,7 +75,7 @@ class LoadedModel:
         self._empty = empty_pipeline(recipe, offload_options)
         self._rehearsing = threading.Lock()  # a tokenizer serves one thread at a time
         if self._empty is not None and request.vae_tiling:
-            check_tiling(self._empty)
+            _check_tiling(self._empty)
         if self._empty is not None and first_task is not None:
             rehearse(first_task, self._empty)
         self.pipe, self.offload = _load(recipe, request, offload_options)
@@ -182,7 +181,7 @@ def _load(recipe: Recipe, request: Request, options: dict[str, Any]) -> tuple[An
         pipe = loading.load(recipe, offload_early if options["compress"] else None)
     scale_ip_adapters(pipe, request.ip_adapter_scales)
     if request.vae_tiling:
-        check_tiling(pipe)
+        _check_tiling(pipe)
     for part in recipe.denoisers if recipe.fp8 else ():
         if offload_of(denoiser := getattr(pipe, part.name)) is None:
             offload_early(denoiser)
@@ -190,6 +189,11 @@ def _load(recipe: Recipe, request: Request, options: dict[str, Any]) -> tuple[An
     offload = enable_group_offload(pipe, **options)
     if request.vae_tiling:
         pipe.vae.enable_tiling()
-    elif can_tile(getattr(pipe, "vae", None)):
-        retry_in_tiles(pipe.vae, offload.release)
     return pipe, offload
+
+
+def _check_tiling(pipe: Any) -> None:
+    # diffusers gives `enable_tiling` to every autoencoder, and `use_tiling` to those where it works.
+    vae = getattr(pipe, "vae", None)
+    if not (hasattr(vae, "enable_tiling") and hasattr(vae, "use_tiling")):
+        raise ArgumentError(f"--vae-tiling: this {type(pipe).__name__} has no VAE that decodes in tiles.")

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
+from offload_disk.activations.repeating import is_out_of_memory
 from offload_disk.errors import OffloadError
 from offload_disk.generation.arguments import Calls
-from offload_disk.generation.decoding import is_out_of_memory
 from offload_disk.generation.long_prompts import reporting_cut_prompts
 from offload_disk.generation.metadata import Result, results_of
 from offload_disk.generation.overflow import checking_generation

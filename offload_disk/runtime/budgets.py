@@ -37,6 +37,7 @@ class Reservation(NamedTuple):
 
     device: int | None = None  # None: it is not known, and will be measured
     host: int = 0
+    lasts: bool = False  # it is for several calls and the work between them, so measuring one does not lower it
 
 
 def is_on_cpu(settings: SessionSettings) -> bool:

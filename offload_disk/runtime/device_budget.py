@@ -51,7 +51,9 @@ class DeviceBudget:
         self.limit = self.usable() // 2
         self.residents = False
 
-    def adapt(self, entry: Hashable, size: Size, busy: bool, plan: Plan, predicted: int | None = None) -> bool:
+    def adapt(
+        self, entry: Hashable, size: Size, busy: bool, plan: Plan, predicted: int | None = None, at_least: bool = False
+    ) -> bool:
         """Fit the limit to a call that is about to start. Returns whether a new plan is needed.
 
         Only the components that run most, the `busy` ones, raise the limit: the others would give the memory back
@@ -61,7 +63,8 @@ class DeviceBudget:
             self._memory.empty_cache()  # what has overflowed into system RAM must not count as available
         measured, usable, planned = self._estimate(entry, size), self.usable(), plan.device_bytes
         # A new plan reads the residents again, so a prediction that was about right stands.
-        stands = measured is None or (predicted and predicted / 2 <= measured <= predicted * _ABOUT_RIGHT)
+        low = 0 if at_least or not predicted else predicted / 2
+        stands = measured is None or (predicted and low <= measured <= predicted * _ABOUT_RIGHT)
         need = predicted if stands else measured
         ceilings = self._ceilings.get(entry, {}).items()
         ceiling = min((most for failed, most in ceilings if _covers(size, failed)), default=usable)

@@ -2,7 +2,8 @@
 
 import sys
 import weakref
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -130,6 +131,10 @@ class OffloadedModel:
         """Intercept the calls of these modules, or of all that are hooked. Replaces what had this stage and order."""
         self.hooks.intercept(stage, order, Interception(interceptor, paths))
 
+    def intercept_method(self, name: str, interceptor: Callable[..., Any] | None) -> None:
+        """Call `interceptor(method, *args, **kwargs)` for a method such as `decode`, without the session lock."""
+        self.hooks.intercept_method(name, interceptor)
+
     def version(self, path: str = "") -> versions.Version | None:
         """The version of the model's weights, or of one of its `separable_layers`. None while it is unknown."""
         return versions.of_layer(self.component, path) if path else versions.of_model(self.component)
@@ -153,6 +158,15 @@ class OffloadedModel:
     def reserve_activations(self, device: int | None, host: int) -> None:
         """Have the residents leave these bytes to the next call. None for a peak that is not known."""
         self.session.reservation = Reservation(device, host)
+
+    @contextmanager
+    def lasting_reservation(self) -> Iterator[None]:
+        """What was reserved for the next call holds for all calls inside."""
+        self.session.reservation = self.session.reservation._replace(lasts=True)
+        try:
+            yield
+        finally:
+            self.session.reservation = Reservation()
 
     def empty_cache(self) -> None:
         if self.streams is not None:

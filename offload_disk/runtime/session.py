@@ -280,7 +280,8 @@ class Session:
         name = self._program.names.get(component.table.number, "")
         if self._activity.see((name, path), self._program.plan):
             self._planned_for = None
-        reserved, self.reservation, plan = self.reservation, Reservation(), self._program.plan
+        reserved, plan = self.reservation, self._program.plan
+        self.reservation = reserved if reserved.lasts else Reservation()
         left = host_left_for_weights(plan, self.settings, self._host_budget, reserved)
         if left != self._host_for_weights and (
             component.settings.is_denoiser or plan.host_bytes > (left or plan.host_bytes)
@@ -289,7 +290,7 @@ class Session:
         if budget is not None:
             entry, size = (component.table.number, path), tuple(tensor.numel() for tensor in tensors_in(inputs))
             busy = component.settings.is_denoiser or not any(other.settings.is_denoiser for other in self.components)
-            if budget.adapt(entry, size, busy, plan, reserved.device):
+            if budget.adapt(entry, size, busy, plan, reserved.device, reserved.lasts):
                 self._planned_for = None
         if component.may_have_changed or self._planned_for != len(self._models):
             self.update_plan(strict=False)

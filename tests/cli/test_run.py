@@ -16,6 +16,7 @@ from diffusers.hooks.layerwise_casting import DEFAULT_SKIP_MODULES_PATTERN
 from PIL import Image
 from safetensors.torch import save_file
 
+from offload_disk.activations.fakes import FakeTensor
 from offload_disk.cli.spellings import parse_named, parse_scaled
 from offload_disk.errors import OffloadWarning
 from offload_disk.io.profile import Profile, save_profile
@@ -242,17 +243,18 @@ def test_vae_tiling():
 
 @pytest.fixture
 def little_memory(monkeypatch):
-    """The decoder cannot allocate for latents wider than `limit`. Returns that limit, and the UNet's calls."""
-    state = {"limit": 8, "steps": 0}
+    """The decoder cannot allocate in its first `failures` real calls. Returns that number, and the UNet's calls."""
+    state = {"failures": 1, "steps": 0}
     decode, denoise = diffusers.models.autoencoders.vae.Decoder.forward, diffusers.UNet2DConditionModel.forward
 
     def limited(self, latents, *args):
-        if latents.shape[-1] > state["limit"]:
+        if state["failures"] and type(latents) is not FakeTensor and not latents.is_meta:
+            state["failures"] -= 1
             torch.empty(2**60, dtype=torch.uint8)
         return decode(self, latents, *args)
 
     def counted(self, *args, **kwargs):
-        state["steps"] += not self.conv_in.weight.is_meta
+        state["steps"] += not self.conv_in.weight.is_meta and type(self.conv_in.weight) is not FakeTensor
         return denoise(self, *args, **kwargs)
 
     monkeypatch.setattr(diffusers.models.autoencoders.vae.Decoder, "forward", limited)
@@ -260,16 +262,17 @@ def little_memory(monkeypatch):
     return state
 
 
-def test_a_decode_that_runs_out_of_memory_is_tried_again_in_tiles(little_memory):
-    with pytest.warns(OffloadWarning, match="decoded in tiles"):
+def test_a_decode_that_runs_out_of_memory_is_tried_again_in_strips(little_memory):
+    with pytest.warns(OffloadWarning, match="vae ran out of memory, so such calls are now computed in smaller"):
         run(f"sd {SMALL} --size 32")
     assert little_memory["steps"] == 2
-    assert_saved("output.png", tiled_pixels())
+    expected = pixels(plain("sd"), height=32, width=32)[0]
+    np.testing.assert_allclose(np.asarray(Image.open("output.png"), int), expected, rtol=0, atol=1)
 
 
-@pytest.mark.filterwarnings("ignore:Decoding ran out")
-def test_running_out_of_memory_in_tiles_too_is_one_line(little_memory):
-    little_memory["limit"] = 0
+@pytest.mark.filterwarnings("ignore:vae ran out")
+def test_running_out_of_memory_in_strips_too_is_one_line(little_memory):
+    little_memory["failures"] = 1000
     result = invoke(f"sd {SMALL} --device cpu")
     assert result.exit_code == 1
     assert result.stderr.splitlines()[-1].startswith("error: The generation ran out of memory.")

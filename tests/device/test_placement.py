@@ -18,6 +18,7 @@ from torch import nn
 
 import offload_disk
 from offload_disk import OffloadError, enable_group_offload
+from offload_disk.activations.autoencoders.graph import Strip
 from offload_disk.errors import OffloadWarning
 from offload_disk.plan import Tier
 from offload_disk.runtime.tensors.offloaded_tensor import OffloadedTensor
@@ -26,6 +27,7 @@ from tests.support.rigs import Rig
 from tests.support.simulated_cuda import SimulatedGpu
 from tests.support.simulated_gpu import streams_from
 from tests.support.stacks import BLOCK_BYTES, BLOCKS, WIDTH, Stack, rows
+from tests.support.twins.autoencoders import autoencoder
 
 CPU = torch.device("cpu")
 REGISTERED = hasattr(torch, second_device.NAME)
@@ -365,3 +367,19 @@ def test_a_quantized_weight_that_is_packed_alike_everywhere_streams_as_it_is(rig
     assert torch.equal(model(rows()), expected) and offload.stats().bytes_read
     offload.close(restore=True)
     assert all(weight.device == CPU for weight in model.parameters())
+
+
+@pytest.mark.filterwarnings("ignore:The activations of")
+def test_what_a_decoder_keeps_waits_in_ram_and_its_result_is_on_the_device(rig):
+    model, latents = autoencoder("AutoencoderKLWan"), models.noise(1, 16, 3, 4, 4)
+    expected, held = model.decode(latents).sample, []
+    rig.enable(model, max_activation_memory=200_000, max_host_memory="1GB")
+    model.decoder.register_forward_pre_hook(lambda *_: held.append(len(strips_in_ram())))
+    actual = model.decode(latents.to(rig.device)).sample
+    assert held[-1] > 0 and not strips_in_ram()
+    assert is_plain(actual, rig.device)
+    torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=1e-5 if REGISTERED else 1e-2)
+
+
+def strips_in_ram():
+    return [each for each in gc.get_objects() if type(each) is Strip and each.tensor.device == CPU]

@@ -43,6 +43,7 @@ class Hooks:
         self._members: Sequence[GroupMember] = ()
         self._interceptions: dict[tuple[Stage, int], Interception] = {}  # outermost first
         self._methods: list[MethodHook] = []
+        self._intercepted_methods: dict[str, InterceptedMethod] = {}
         self._forwards: dict[int, ForwardHook] = {}
         self._reducers: dict[int, MethodHook] = {}  # the `__reduce_ex__` hook of each hooked module
 
@@ -54,6 +55,13 @@ class Hooks:
     def intercept(self, stage: Stage, order: int, interception: Interception) -> None:
         self._interceptions = dict(sorted((self._interceptions | {(stage, order): interception}).items()))
         self.apply_plan(self._members)
+
+    def intercept_method(self, name: str, interceptor: Callable[..., Any] | None) -> None:
+        if (earlier := self._intercepted_methods.pop(name, None)) is not None:
+            earlier.remove(self._places(earlier))
+        if interceptor is not None:
+            hook = self._intercepted_methods[name] = InterceptedMethod(self, self.component.module, name, interceptor)
+            hook.install(self._places(hook)[0])
 
     def apply_plan(self, members: Sequence[GroupMember]) -> None:
         """Hook these group members, the modules through which the model is entered, and those that are intercepted."""
@@ -103,7 +111,8 @@ class Hooks:
         for hook in self._forwards.values():
             hook.target = hook.target._replace(member=None, interceptors=((), (), ()))
         if remove:
-            for wrapper in (*self._forwards.values(), *self._methods, *self._reducers.values()):
+            intercepted = self._intercepted_methods.values()
+            for wrapper in (*self._forwards.values(), *self._methods, *intercepted, *self._reducers.values()):
                 wrapper.remove(self._places(wrapper))
 
     def _hook_method(self, module: nn.Module, name: str, function: Callable[..., Any]) -> "MethodHook":
@@ -208,6 +217,18 @@ class MethodHook(Wrapper):
         if (hooks := self.hooks) is None:
             return self.__wrapped__(*args, **kwargs)
         return self._function(hooks.component, hooks.executor.session, self.__wrapped__, *args, **kwargs)
+
+
+class InterceptedMethod(MethodHook):
+    """Calls `function(wrapped method, *args, **kwargs)`."""
+
+    __slots__ = ()
+
+    @torch.compiler.disable(recursive=False, reason=_NOT_TRACEABLE)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.hooks is None:
+            return self.__wrapped__(*args, **kwargs)
+        return self._function(self.__wrapped__, *args, **kwargs)
 
 
 class ForwardHook(Wrapper):
