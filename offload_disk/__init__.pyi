@@ -6,3 +6,4 @@ from .api import low_memory_loading as low_memory_loading
 from .api import offload_of as offload_of
 from .api import uninstall as uninstall
 from .errors import OffloadError as OffloadError
+from .integrations.purity import stateless as stateless

@@ -106,10 +106,12 @@ def attention_priorities() -> tuple[int, ...]:
     return tuple(_C._get_sdp_priority_order())
 
 
-def pop_function_mode(mode: object) -> None:
-    """Leave the mode if it is active. After an interrupt it may still be."""
+def pop_function_mode(mode: object) -> bool:
+    """Leave the mode if it is the innermost in force, which after an interrupt it may be. Returns whether it was."""
     if (depth := _C._len_torch_function_stack()) and _C._get_function_stack_at(depth - 1) is mode:
         _C._pop_torch_function_stack()
+        return True
+    return False
 
 
 def saved_tensors_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:

@@ -13,7 +13,7 @@ from offload_disk.activations.chunking import Chunking
 from offload_disk.api.handle import Offload, offload_of
 from offload_disk.api.options import Options, resolve_device
 from offload_disk.errors import ArgumentError
-from offload_disk.integrations import chunking, purity
+from offload_disk.integrations import chunking, libraries
 from offload_disk.integrations.conventions import LibraryConventions
 from offload_disk.integrations.pipelines import is_pipeline, models_of, schedules_of
 from offload_disk.io.profile import first_tuned
@@ -123,7 +123,7 @@ def enable(target: Any, options: Options, shared: Session | None = None) -> Offl
             session.close_if_empty()
         for offloaded in joining:
             with session.lock.take():
-                Router(offloaded, options.savings(partial(_schedules, offloaded.pipelines)), purity)
+                Router(offloaded, options.savings(partial(_schedules, offloaded.pipelines)), libraries)
                 Chunking(offloaded, activations, chunking)
         for model in excluded.values():
             if model in known:

@@ -125,6 +125,7 @@ def task_of(call: Mapping[str, Any]) -> Task:
 def start(target: Any, task: Task, beside_others: bool) -> Any:
     own = copy_for_a_call(target) if beside_others else target
     try:
+        reset_step_caches(target)  # so each request starts with an empty one, alone as beside others
         with driven_by(own):
             return task(own)
     except BaseException:

@@ -13,6 +13,7 @@ from torch import nn
 
 from offload_disk.errors import ArgumentError
 from offload_disk.integrations.methods import intercepted_by_subclass
+from offload_disk.integrations.step_caches import StepCaches
 from offload_disk.runtime import Role
 
 _driving: ContextVar[Any] = ContextVar("driving", default=None)
@@ -107,13 +108,14 @@ def copy_for_a_call(target: Any, copies: dict[int, Any] | None = None) -> Any:
 def why_not_copied(target: Any) -> str | None:
     """A function that was put on a pipeline or its scheduler would go on using the original."""
     if not is_pipeline(target):
-        return None
+        has_cache = isinstance(target, nn.Module) and StepCaches(target)
+        return "the model's step cache goes on from one call to the next" if has_cache else None
     parts = {f"the {name}": item for name, item in vars(target).items() if _keeps_a_generation(name)}
     for owner, part in {"the pipeline": target, **parts}.items():
         for name, value in getattr(part, "__dict__", {}).items():
             if name != "progress_bar" and callable(value) and callable(getattr(type(part), name, None)):
                 return f"{name} of {owner} has been replaced"
-    return next(filter(None, map(why_not_copied, vars(target).values())), None)
+    return next(filter(None, map(why_not_copied, filter(is_pipeline, vars(target).values()))), None)
 
 
 def _keeps_a_generation(name: str) -> bool:

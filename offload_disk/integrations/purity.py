@@ -5,13 +5,15 @@ import inspect
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+from offload_disk.errors import ArgumentError
 from offload_disk.integrations import quantizers
 from offload_disk.integrations.internals import internals_of
+from offload_disk.integrations.step_caches import SEPARABLE_HOOKS, name_of
 
 BOOKKEEPING = frozenset({"_diffusers_hook", "__annotations__", "__slotnames__"})
 """`cache_context` adds the first to any model, and a hook in it shows in `forward`. Python adds the others."""
@@ -20,13 +22,37 @@ _LIBRARIES = frozenset(
     {"accelerate", "bitsandbytes", "diffusers", "huggingface_hub", "optimum", "peft", "torch", "torchao"}
     | {"transformers", "typing_extensions", "offload_disk"}
     | {"einops", "flash_attn", "gguf", "kernels", "numpy", "safetensors", "scipy", "torchvision", "triton", "xformers"}
+    | {"sageattention"}
 )
 _STATELESS_HOOKS = ("diffusers.hooks.layerwise_casting.LayerwiseCastingHook",)
 _OWN_FORWARD_HOOKS = ("transformers.", "offload_disk.")  # transformers collects hidden states in a context variable
+_DECLARED = "_offload_disk_stateless"
+
+_Class = TypeVar("_Class", bound=type)
 
 
-def foreign_code(root: nn.Module) -> str | None:
-    """Names the first piece of code inside the model's `forward` that is not known to be stateless."""
+def stateless(cls: _Class) -> _Class:
+    """Declare that a module or attention processor class of yours keeps no state between calls. Also a decorator.
+
+    Its output must depend on its arguments, its attributes and its weights alone, and a call must leave no trace. Its
+    calls may then be guessed, interleaved, repeated and split like the libraries' own. Subclasses are not covered.
+    """
+    if not isinstance(cls, type) or issubclass(cls, torch.Tensor) or "__call__" not in dir(cls):
+        raise ArgumentError(f"stateless takes the class of a module or of an attention processor, not {cls!r}.")
+    setattr(cls, _DECLARED, True)
+    return cls
+
+
+def _is_declared(cls: type) -> bool:
+    return _DECLARED in vars(cls)
+
+
+def foreign_code(root: nn.Module, caches: bool = False) -> str | None:
+    """Names the first piece of code inside the model's `forward` that is not known to be stateless.
+
+    With `caches`, the caller keeps the state of the separable step caches apart.
+    """
+    known_hooks = {*_STATELESS_HOOKS, *(SEPARABLE_HOOKS if caches else ())}
     modules = dict(root.named_modules())
     foreign_class = functools.cache(_foreign_class)
     if reason := _patched(nn.functional) or next(filter(None, map(foreign_class, map(type, modules.values()))), None):
@@ -38,7 +64,7 @@ def foreign_code(root: nn.Module) -> str | None:
             return f"{where} has a forward hook"
         if (registry := attributes.get("_diffusers_hook")) is not None:
             for name, hook in registry.hooks.items():
-                if f"{type(hook).__module__}.{type(hook).__name__}" not in _STATELESS_HOOKS:
+                if name_of(hook) not in known_hooks:
                     return f"{where} has the hook {name}"
         if (name := foreign_tensor(module)) is not None:
             return f"the {name} of {where} is of a class that is not the libraries' own"
@@ -90,7 +116,7 @@ def process_state() -> Hashable:
 
 
 def _foreign_class(cls: type) -> str | None:
-    for base in cls.__mro__:
+    for base in () if _is_declared(cls) else cls.__mro__:
         if not _is_library(base.__module__):
             return f"{base.__name__} is not a class of the libraries"
         if reason := _patched(base):
@@ -113,6 +139,8 @@ def _patched(owner: type | ModuleType) -> str | None:
 
 
 def _is_foreign(value: Any, foreign_class: Callable[[type], str | None]) -> bool:
+    if _is_declared(type(value)):
+        return False
     is_object = not isinstance(value, FunctionType | MethodType | functools.partial)
     # A pipeline's own processors are there to collect attention maps.
     if is_object and (type(value).__module__.startswith("diffusers.pipelines.") or foreign_class(type(value))):

@@ -30,10 +30,11 @@ class Grouping:
 
 
 class Reused(NamedTuple):
-    """The layers of a model whose results are kept, so that a step does not read them."""
+    """The results that are kept of a model's layers, so that a step does not read them, and of its whole calls."""
 
     layers: frozenset[str] = frozenset()  # their paths
-    result_bytes: int = 0
+    result_bytes: int = 0  # of the layers, on the onload device
+    output_bytes: int = 0  # of whole calls, in RAM
 
     @staticmethod
     def is_worth_it(result_bytes: int, weight_bytes: int) -> bool:

@@ -1,6 +1,7 @@
 """Plans for models some of whose layers are read only once in a generation, because their results are reused."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from offload_disk.alignment import align_up
@@ -10,6 +11,16 @@ from offload_disk.plan.result import Plan
 
 
 def plan_with_reuse(models: Sequence[Model], limits: Limits, footprint: Callable[[Group], Footprint] = padded) -> Plan:
+    """Leaves RAM unspent for the models' outputs, if residents can give it up. The slots never do."""
+    if limits.host is not None and (outputs := sum(model.reused.output_bytes for model in models)):
+        with suppress(BudgetError):
+            plan = _with_reused_layers(models, replace(limits, host=max(limits.host - outputs, 0)), footprint)
+            if any(placed.tier is Tier.HOST for placed in plan.groups):
+                return replace(plan, limits=limits)
+    return _with_reused_layers(models, limits, footprint)
+
+
+def _with_reused_layers(models: Sequence[Model], limits: Limits, footprint: Callable[[Group], Footprint]) -> Plan:
     """Each reused layer is a group of its own, which passes through the ring's outer area while its block is bound.
 
     Where that and the results leave too little of a budget, the plan is the one without reuse.

@@ -54,19 +54,20 @@ def build_tree(model: Model) -> Node | None:
     def all_weights(path: str, module: nn.Module) -> list[str]:
         return owned.get(path, []) + [name for child in below(path, module) for name in all_weights(*child)]
 
-    def visit(path: str, module: nn.Module, ancestors_own: list[str], is_block: bool) -> Node | None:
+    def visit(path: str, module: nn.Module, ancestors_own: list[str], is_block: bool, in_block: bool) -> Node | None:
         hookable = not path or has_forward(module)
         lists_blocks = isinstance(module, _LISTS)
         own: list[str] = []
         children: list[Node] = []
         if not module._modules and hookable:
             own += owned.get(path, ())
-        elif _is_sealed(module) or (is_block and _is_compiled(module)):
+        elif _is_sealed(module) or ((is_block or in_block) and _is_compiled(module)):
             own += all_weights(path, module)
         else:
             binder = own if hookable else ancestors_own
             binder += owned.get(path, ())
-            children = [node for child in below(path, module) if (node := visit(*child, binder, lists_blocks))]
+            nodes = (visit(*child, binder, lists_blocks, is_block) for child in below(path, module))
+            children = list(filter(None, nodes))
         if not own and not children:
             return None
 
@@ -82,7 +83,7 @@ def build_tree(model: Model) -> Node | None:
             node.largest_layer = max(node.largest_layer, child.largest_layer)
         return node
 
-    return visit("", model.module, [], False)
+    return visit("", model.module, [], False, False)
 
 
 def modules_by_path(root: nn.Module) -> dict[str, nn.Module]:
@@ -109,9 +110,11 @@ def has_forward(module: nn.Module) -> bool:
 
 
 def compiled_blocks(root: nn.Module) -> list[nn.Module]:
-    """The blocks that are compiled. A full graph cannot hold a hook, so they are never split."""
+    """The blocks, and the blocks' children, that are compiled. A full graph cannot hold a hook, so none is split."""
     lists = (module for module in root.modules() if isinstance(module, _LISTS))
-    return [block for blocks in lists for block in blocks.children() if _is_compiled(block)]
+    blocks = (block for each in lists for block in each.children())
+    parts = (part for block in blocks for part in ((block,) if _is_compiled(block) else block.children()))
+    return list(dict.fromkeys(filter(_is_compiled, parts)))
 
 
 def _is_compiled(module: nn.Module) -> bool:

@@ -9,12 +9,14 @@ from offload_disk.runtime.lock import Delegation, lock_all
 from offload_disk.runtime.offloaded import OffloadedModel
 from offload_disk.runtime.session import Session
 from offload_disk.runtime.settings import Budget, ComponentSettings, Role, SessionSettings
+from offload_disk.runtime.transfer.prefetcher import Need
 
 __all__ = [
     "Budget",
     "Call",
     "ComponentSettings",
     "Delegation",
+    "Need",
     "OffloadedModel",
     "Proceed",
     "Role",

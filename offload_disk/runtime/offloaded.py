@@ -20,6 +20,7 @@ from offload_disk.runtime.model import versions
 from offload_disk.runtime.model.component import Component
 from offload_disk.runtime.model.inventory import Part
 from offload_disk.runtime.settings import ComponentSettings, Conventions
+from offload_disk.runtime.transfer.prefetcher import Need
 from offload_disk.runtime.transfer.streams import StreamDevice
 
 if TYPE_CHECKING:
@@ -189,9 +190,13 @@ class OffloadedModel:
         self.component.reused = reused
         self.session.invalidate_plan()
 
-    def expect(self, paths: Iterable[str], needed: bool) -> None:
+    def expect(self, paths: Iterable[str], need: Need) -> None:
         """Say whether the coming calls of these modules will need their groups, which are only then read ahead."""
-        self.lock.change(self.session.prefetcher.expect, map(self._key, paths), needed)
+        self.lock.change(self.session.prefetcher.expect, map(self._key, paths), need)
+
+    def fill(self, paths: Iterable[str]) -> None:
+        """Read the residents among these modules' groups while other models compute."""
+        self.session.prefetcher.fill(map(self._key, paths))
 
     def skip(self, path: str) -> None:
         """Record a call of this module that did not need its group."""

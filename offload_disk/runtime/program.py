@@ -45,9 +45,8 @@ def make_program(
         groups |= transfer_groups
         members[component] = _members(component, transfer_groups)
     by_key = {member.key: member.group for own in members.values() for member in own}
-    reused = {transfer_group for group, transfer_group in groups.items() if group.reused}
-    seed = _seed((component, [each for each in own if each.group not in reused]) for component, own in members.items())
-    return Program(plan, {c.table.number: name for name, c in components.items()}, groups, by_key, seed), members
+    names = {component.table.number: name for name, component in components.items()}
+    return Program(plan, names, groups, by_key, _seed(members.items())), members
 
 
 def _identity(group: TransferGroup) -> Hashable:
@@ -80,7 +79,7 @@ def _transfer_groups(
 
 
 def _members(component: Component, transfer_groups: Mapping[Group, TransferGroup]) -> list[GroupMember]:
-    """One member for each module, however many names the module has."""
+    """One member for each module, however many names the module has, in module order."""
     modules = modules_by_path(component.module)
     members: dict[int, GroupMember] = {}
     for group, transfer_group in transfer_groups.items():
@@ -90,7 +89,7 @@ def _members(component: Component, transfer_groups: Mapping[Group, TransferGroup
             entries = [Entry(part.holder, part.key, e, transfer_group.layout.index[e], part.cls) for part, e in extents]
             member = GroupMember((component.table.number, planned.module), planned.module, transfer_group, entries)
             members.setdefault(id(modules[planned.module]), member)
-    return list(members.values())
+    return [members[key] for key in dict.fromkeys(map(id, modules.values())) if key in members]
 
 
 def _seed(members: Iterable[tuple[Component, Sequence[GroupMember]]]) -> dict[Hashable, Hashable]:

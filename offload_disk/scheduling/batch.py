@@ -24,10 +24,10 @@ import torch
 from offload_disk.errors import OffloadError
 from offload_disk.scheduling.batch_size import BatchSize, Together
 from offload_disk.scheduling.fingerprints import Fingerprint, read_all
-from offload_disk.scheduling.lockstep import Lockstep, Stopped, Wait, Worker, stop_signal
+from offload_disk.scheduling.lockstep import Lockstep, Stopped, Wait, Work, Worker, stop_signal
 from offload_disk.scheduling.model import SharedModel
 from offload_disk.scheduling.modes import Modes, RandomState
-from offload_disk.scheduling.passes import Passes, Work
+from offload_disk.scheduling.passes import Passes
 from offload_disk.scheduling.random_order import RandomOrder
 from offload_disk.scheduling.requests import Request, RequestQueue
 from offload_disk.scheduling.threads import Threads
@@ -121,7 +121,7 @@ class Batch:
             explain(model, f"one of them changes {next(iter(changed)).name} while it runs")
         if is_admitted := may_share and not changed and self._may_share(model, work.arguments):
             modes, random = model.modes(), RandomState(model.offloaded.device)
-            workers = [lockstep.add(each.run, modes, random, Wait.ADMISSION) for each in speculative]
+            workers = [lockstep.add(each, modes, random, Wait.ADMISSION) for each in speculative]
             running.entry = _Entry(model, modes, [each.arguments for each in (work, *speculative)], workers)
             lockstep.wait(Wait.ADMISSION)
         self._is_noted = bool(changed)
@@ -198,7 +198,7 @@ class Batch:
                 self._requests[index := next(self._indices)] = self._queue.take()
             request = self._requests[index]
             run, random = partial(_run_request, request), self._random.before(index)
-            worker = self._lockstep.add(run, request.modes, random, Wait.OUTSIDE, rank=index)
+            worker = self._lockstep.add(Work(run, {}), request.modes, random, Wait.OUTSIDE, rank=index)
             worker.request = self._running[worker] = _Running(self, index)
         return bool(self._running)
 

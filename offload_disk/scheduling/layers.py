@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from offload_disk.plan import PlacedGroup, Plan, Reused, Tier, compiled_blocks
-from offload_disk.runtime import Call, Proceed, Stage
+from offload_disk.runtime import Call, Need, Proceed, Stage
 from offload_disk.scheduling import lockstep
 from offload_disk.scheduling.attributes import settings_of
 from offload_disk.scheduling.fingerprints import Fingerprint, read_all
@@ -25,12 +25,13 @@ from offload_disk.scheduling.model import SharedModel
 from offload_disk.scheduling.modes import RandomState
 from offload_disk.scheduling.precompute import Precomputer
 from offload_disk.scheduling.results import ResultCache
-from offload_disk.scheduling.steps import Pass, PassReader, steps_of
-from offload_disk.scheduling.values import arguments_of, is_plain_tensor
+from offload_disk.scheduling.steps import HORIZON, Pass, PassReader, steps_of
+from offload_disk.scheduling.values import Arguments, arguments_of, is_plain_tensor
 from offload_disk.torch_private import any_mode, pop_function_mode
 
 _MOST_SHARE = 16  # the results take at most the model's size over this
 _LEAST_SHARE = 50  # a saving under the model's size over this is not worth a new plan
+_FEW_STEPS = 4  # room is reserved for so many until the scheduler tells
 _MISSES_UNTIL_DROPPED = 2
 _LARGEST_IN_MEMORY = 4096  # elements of a layer that are not offloaded, and so are hashed at each use
 _REMEMBERED_PROMPTS = 64
@@ -63,11 +64,13 @@ class _Running:
 
 
 class LayerResults:
-    """The first pass *discovers* the layers, with a hook on each that could be one. The next plan gives them groups of
-    their own. A pass with new conditions reads them and precomputes their results, and all others skip them."""
+    """The layers are guessed before any is read, and the plan gives them groups of their own. The first pass
+    *discovers* the true ones, with a hook on each that could be one. A pass with new conditions reads them and
+    precomputes their results, and all others skip them."""
 
     def __init__(self, model: SharedModel) -> None:
         self.reason = ""  # why nothing is reused, if nothing is
+        self.is_last_step = False  # of the schedule, in the last pass that began
         self._model, self._offloaded = model, model.offloaded
         self._reader = PassReader(type(model.offloaded.module).forward)
         self._results = ResultCache()
@@ -75,8 +78,10 @@ class LayerResults:
         self._wanted = Reused()  # what the next plan should reuse
         self._planned: frozenset[str] = frozenset()  # the layers that have groups of their own
         self._hooked: list[str] = []
+        self._compiled: set[str] = set()  # the blocks, or their children
         self._room = self._most_room = 0
         self._discovered: bool | None = None  # whether the timesteps were known at the discovery
+        self._guesses: set[bool] = set()  # for each guess so far, whether a call's arguments were known
         self._tried_again = False  # after a pass in which weights were written
         self._precomputed: dict[Hashable, _Precomputed] = {}  # by a pass's conditions
         self._misses: Counter[str] = Counter()
@@ -91,6 +96,8 @@ class LayerResults:
         # While anything of the model streams, a resident layer counts too: its memory goes to one that does.
         streams = any(placed.tier in streamed or placed.group.reused for placed in groups)
         planned, cause = self._offloaded.reserved, self._why_not()
+        graphs = set(compiled_blocks(self._offloaded.module))
+        self._compiled = {path for path, module in self._offloaded.module.named_modules() if module in graphs}
         layers = self._find_layers() if streams and not cause else {}
         if layers.keys() != self._layers.keys():
             self._discovered = None
@@ -108,6 +115,23 @@ class LayerResults:
         self._results.keep_only(lambda key: key.path in planned.layers)
         self._hook(path for path in layers if path in self._hooked or path in planned.layers)
 
+    def guess(self, arguments: Arguments) -> None:
+        """Plan for the likely layers. A plan after the first pass would drop the residents that have them inside.
+
+        Call it before each model of the pipeline, with no arguments unless that model is this one.
+        """
+        if self._discovered is not None or not self._layers or self._guesses & {True, bool(arguments)}:
+            return
+        if schedules := self._model.savings.schedules():
+            self._guesses.add(bool(arguments))
+            steps = min(max(map(len, schedules)), HORIZON + 1) if arguments else _FEW_STEPS
+            sizes = self._model.libraries.likely_results(self._offloaded.module, steps, arguments)
+            layers = self._worth_planning(sizes)
+            self._want_room(layers, sum(sizes[path] for path in layers))
+
+    def expect_new_conditions(self) -> None:
+        self._offloaded.expect(self._planned, Need.ALWAYS)
+
     def release(self) -> None:
         self._results.keep_only()
         self._precomputed.clear()
@@ -118,15 +142,17 @@ class LayerResults:
             self._discovered, self.reason = True, "the model is compiled"
             self._want(Reused())
             self._hook(())
-            self._offloaded.expect(self._planned, True)
+            self._offloaded.expect(self._planned, Need.ALWAYS)
 
     def _hook(self, paths: Iterable[str]) -> None:
         self._hooked = list(paths)
         self._offloaded.intercept(Stage.UNBOUND, 1, self._intercept, {"", *self._hooked})
-        self._offloaded.intercept(Stage.BOUND, 1, self._precompute, set(self._hooked))
+        self._offloaded.intercept(Stage.BOUND, 1, self._precompute, {*self._hooked, *self._compiled})
 
     def _intercept(self, call: Call, proceed: Proceed) -> Any:
         running = self._running.get(threading.get_ident())
+        if not call.path:
+            self.is_last_step = False
         if not call.path and self._layers and not running and not (self._discovered and not self._wanted.layers):
             return self._run_pass(call, proceed)
         if running is None or call.path not in self._layers:
@@ -146,7 +172,10 @@ class LayerResults:
 
     def _run_pass(self, call: Call, proceed: Proceed) -> Any:
         running = None if torch.is_grad_enabled() or any_mode() else self._begin_pass(call)
-        self._offloaded.expect(self._planned, not running or bool(running.precomputer) or self._any_precomputes())
+        steps = running.precomputed.steps if running else {}
+        self.is_last_step = running is not None and steps.get(running.call.step) == max(steps.values())
+        precomputes = (running and running.precomputer) or self._any_precomputes()
+        self._offloaded.expect(self._planned, Need.ONCE if precomputes else Need.NEVER if running else Need.ALWAYS)
         if running is None:
             return proceed(*call.args, **call.kwargs)
         try:
@@ -165,7 +194,7 @@ class LayerResults:
 
     def _begin_pass(self, call: Call) -> _Running | None:
         model, reader = self._model, self._reader
-        may_defer = self.checks_later and not model.why_not_pure()
+        may_defer = self.checks_later and not model.why_not_pure() and not model.caches
         may_defer = may_defer and not model.why_not_this_call(arguments_of(call.args, call.kwargs))
         this = reader.read(call.args, call.kwargs, may_guess=may_defer)
         known, is_new_step = self._precomputed.get(this.conditions), this.step != reader.last_step
@@ -247,18 +276,29 @@ class LayerResults:
         sizes = {path: nbytes for path, nbytes in running.sizes.items() if path not in running.unknown}
         layers, knew_timesteps = set(self._wanted.layers) - running.unknown, None not in running.precomputed.steps
         if self._discovered is None or (knew_timesteps and not self._discovered):
-            self._discovered, layers = knew_timesteps, self._worth_reusing(sizes)
+            self._discovered, layers = knew_timesteps, self._worth_planning(sizes)
             self._hook(path for path in self._layers if path in sizes or path in self._planned)
             self._results.keep_only(lambda key: key.path in layers)
-            self.reason = "" if layers else "too few weights are independent of the latents"
+            why_none = "the blocks are compiled" if self._compiled else "too few weights are independent of the latents"
+            self.reason = "" if layers else why_none
         needed = max(self._results.nbytes + running.refused_bytes, sum(sizes.get(path, 0) for path in layers))
         if running.refused_bytes:
             self._precomputed.pop(running.call.conditions, None)
         if needed > self._most_room and not self._running:  # many prompts at once; the last of their passes decides
             layers = self._worth_reusing({path: sizes.get(path, 0) for path in layers}, len(layers) // 2)
-        # With room to spare for a second guidance pass, which saves planning again.
+        self._want_room(layers, needed)
+
+    def _want_room(self, layers: set[str], needed: int) -> None:
+        """With room to spare for a second guidance pass, which saves planning again."""
         room = self._wanted.result_bytes if needed <= self._wanted.result_bytes else min(2 * needed, self._most_room)
         self._want(Reused(frozenset(layers), room))
+
+    def _worth_planning(self, sizes: Mapping[str, int]) -> set[str]:
+        layers = self._worth_reusing(sizes)
+        return layers if self._is_much(layers - self._wanted.layers) else layers & self._wanted.layers
+
+    def _is_much(self, layers: set[str]) -> bool:
+        return sum(self._layers[path] for path in layers) * _LEAST_SHARE >= self._most_room * _MOST_SHARE
 
     def _worth_reusing(self, sizes: Mapping[str, int], most: int | None = None) -> set[str]:
         """Those that save the most for the room that they take."""
@@ -267,7 +307,7 @@ class LayerResults:
             if sizes[path] <= room and Reused.is_worth_it(sizes[path], layers[path]):
                 chosen.add(path)
                 room -= sizes[path]
-        return chosen if sum(layers[path] for path in chosen) * _LEAST_SHARE >= self._most_room * _MOST_SHARE else set()
+        return chosen if self._is_much(chosen) else set()
 
     def _want(self, wanted: Reused) -> None:
         if wanted != self._wanted and (wanted.layers or self._wanted.layers):
@@ -299,7 +339,7 @@ class LayerResults:
     def _note_miss(self, path: str, running: _Running) -> None:
         """The next such pass precomputes anew. If that does not help, the layer streams with its block again."""
         self._precomputed.pop(running.call.conditions, None)
-        self._offloaded.expect(self._planned, True)
+        self._offloaded.expect(self._planned, Need.ALWAYS)
         self._misses[path] += 1
         if self._misses[path] > _MISSES_UNTIL_DROPPED * len(self._running):
             self._want(self._wanted._replace(layers=self._wanted.layers - {path}))
@@ -308,6 +348,8 @@ class LayerResults:
         running = self._running.get(threading.get_ident())
         if running is None or (precomputer := running.precomputer) is None or call.path in running.unknown:
             return proceed(*call.args, **call.kwargs)
+        if call.path in self._compiled:
+            return precomputer.unseen(lambda: proceed(*call.args, **call.kwargs))
         try:
             precomputer.paused, path = True, call.path
             running.calls[path] += 1
@@ -369,8 +411,6 @@ class LayerResults:
         root = self._offloaded.module
         if not self._model.savings.reuse_results:
             return "it is turned off"
-        if compiled_blocks(root):
-            return "the blocks are compiled"
         if any(isinstance(module, _FAST_PATHS) for module in root.modules()):
             return "the model has torch's own attention layers"
         return ""

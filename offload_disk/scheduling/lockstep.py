@@ -6,18 +6,19 @@ The thread that made the lock-step is the first worker. It holds the session loc
 """
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from offload_disk.interrupts import uninterrupted
 from offload_disk.runtime import Call, Delegation, Proceed, lock_all
-from offload_disk.scheduling.model import SharedModel
+from offload_disk.scheduling.model import CacheStates, SharedModel
 from offload_disk.scheduling.modes import Modes, RandomState
 from offload_disk.scheduling.threads import Threads
+from offload_disk.scheduling.values import Arguments
 
 _Result = TypeVar("_Result")
 _local = threading.local()
@@ -43,6 +44,14 @@ class Wait(Enum):
     ADMISSION = auto()  # until `admit`
 
 
+class Work(NamedTuple):
+    """A request, or one call of a model, real or speculative."""
+
+    run: Callable[[], Any]
+    arguments: Arguments
+    caches: Mapping[Any, Any] = {}  # with which a new worker starts
+
+
 @dataclass(eq=False)
 class Worker:
     lockstep: "Lockstep"
@@ -56,6 +65,7 @@ class Worker:
     stopped: bool = False
     entered: list[Any] = field(default_factory=list)  # the modules that it is in, outermost first
     wanted: Any = None  # the module that it waits for
+    caches: CacheStates = field(default_factory=dict)  # its own step caches, while it does not run
     request: Any = None  # whatever its owner keeps for it
     result: Any = None
     error: BaseException | None = None
@@ -114,6 +124,7 @@ class Lockstep:
     ) -> None:
         """`on_draw` hears of a worker that has changed the global generators, before the next one runs."""
         self._locks = {model.offloaded.lock for model in models}
+        self._models = models
         self._threads = threads
         self._on_draw = on_draw
         self._device, self._streams = models[0].offloaded.device, models[0].offloaded.streams
@@ -121,7 +132,7 @@ class Lockstep:
         self._workers = {self.first.thread: self.first}
         self._ended: list[Worker] = []
         self._delegation = Delegation(self._workers, self.first.thread)
-        self._random_owner = self.first  # whose state the global generators have
+        self._state_owner = self.first  # whose state the global generators and the step caches have
         self._order: dict[Any, int] = {}  # the modules, as they were first entered
         self._stopping = False
 
@@ -140,12 +151,12 @@ class Lockstep:
                     self._close()
                     raise
 
-    def add(self, function: Callable[[], Any], modes: Modes, random: RandomState, wait: Wait, rank: int = 0) -> Worker:
+    def add(self, work: Work, modes: Modes, random: RandomState, wait: Wait, rank: int = 0) -> Worker:
         """The new worker runs once this one waits."""
         number = min(set(range(len(self._workers))) - {worker.number for worker in self._workers.values()})
-        worker, context = Worker(self, random, wait, rank, number), copy_context()
+        worker, context = Worker(self, random, wait, rank, number, caches=dict(work.caches)), copy_context()
         with uninterrupted():
-            worker.thread = self._threads.run(number, lambda: context.run(self._run_worker, worker, function, modes))
+            worker.thread = self._threads.run(number, lambda: context.run(self._run_worker, worker, work.run, modes))
             self._workers[worker.thread] = worker
         return worker
 
@@ -237,17 +248,19 @@ class Lockstep:
         return Wait.ENTER.value, -len(worker.entered), self._order.get(worker.wanted, len(self._order))
 
     def _await_lock(self, worker: Worker) -> None:
-        """Also gives the global generators this worker's state."""
+        """Also gives the global generators and the step caches this worker's state."""
         while self._delegation.owner != worker.thread:
             worker.gate.get()
-        if (owner := self._random_owner) is not worker:
+        if (owner := self._state_owner) is not worker:
+            for model in self._models:
+                owner.caches |= model.caches.swap(worker.caches)
             if (now := RandomState(self._device)) != owner.random:
                 owner.random = now
                 if self._on_draw is not None:
                     self._on_draw(owner)
             if worker.random != now:
                 worker.random.restore()
-            self._random_owner = worker
+            self._state_owner = worker
 
     def _stop_others(self) -> None:
         """Each other worker raises `Stopped` at its next hooked module."""

@@ -1,5 +1,6 @@
 """What all the savings ask of one model: whether its calls may be guessed, skipped or interleaved."""
 
+import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import nn
 
+from offload_disk.plan import compiled_blocks
 from offload_disk.runtime import OffloadedModel, Proceed
 from offload_disk.scheduling.attributes import Attributes, StateWatch, settings_of
 from offload_disk.scheduling.fingerprints import Fingerprint
@@ -16,6 +18,10 @@ from offload_disk.scheduling.values import Arguments, as_call, is_plain
 from offload_disk.torch_private import any_mode, global_forward_hooks
 
 INTERCEPTED = "a function or dispatch mode is active, which sees one thread's operators"
+FOR_ANY_SIZE = "offload_disk_for_any_size"
+"""An attribute of a function that was compiled with `dynamic=True`. Others choose a graph by the sizes met before."""
+
+CacheStates = dict[Any, Any]
 
 _known: ContextVar[Mapping[int, Fingerprint]] = ContextVar("known")
 
@@ -27,14 +33,34 @@ class Savings:
     schedules: Callable[[], Sequence[torch.Tensor]] = tuple  # the timesteps of the schedulers that may drive the model
 
 
+class StepCaches(Protocol):
+    """A model's step caches, and false if it has none. `integrations/step_caches.py` explains each method."""
+
+    skippable: frozenset[str]
+
+    def settings(self) -> Hashable: ...
+
+    def context(self) -> dict[str, Any]: ...
+
+    def swap(self, states: CacheStates) -> CacheStates: ...
+
+    def fork(self, context: Mapping[str, Any]) -> CacheStates: ...
+
+    def adopt(self, before: CacheStates, after: CacheStates) -> bool: ...
+
+
 class Libraries(Protocol):
-    """What must be known of the libraries that built a model. `integrations/purity.py` explains each."""
+    """What must be known of the libraries that built a model. `integrations/libraries.py` gathers it."""
 
     BOOKKEEPING: frozenset[str]
 
     def is_pure_layer(self, module: nn.Module) -> bool: ...
 
-    def foreign_code(self, root: nn.Module) -> str | None: ...
+    def likely_results(self, model: nn.Module, steps: int, arguments: Arguments) -> dict[str, int]: ...
+
+    def foreign_code(self, root: nn.Module, caches: bool) -> str | None: ...
+
+    def step_caches(self, root: nn.Module) -> StepCaches: ...
 
     def stateful_argument(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None: ...
 
@@ -52,6 +78,8 @@ class SharedModel:
         self.watch = StateWatch(offloaded.module, libraries.BOOKKEEPING)
         self.why_apart = ""  # the passes of a step did not share a read, when they last did not
         self.most_together = 1  # of the requests that have shared one
+        self.caches = libraries.step_caches(offloaded.module)  # as of the last look at its attributes
+        self._depends_on_order = False
         self._attributes: Attributes | None = None
         self._foreign_code: str | None = None
 
@@ -60,7 +88,8 @@ class SharedModel:
         attributes, version = self._current_attributes(), self.offloaded.version()
         assert version is not None
         options = list(map(settings_of, self.offloaded.wrapper_tensors()))
-        context: Any = attributes.description, self.libraries.process_state(), version.stored, options
+        settings = self.libraries.process_state(), self.caches.settings(), options
+        context: Any = attributes.description, version.stored, settings
         fingerprint = Fingerprint([*version.in_memory, *attributes.tensors], context)
         vars(fingerprint)["attributes"] = attributes  # the description names objects by `id`, so they must live on
         return fingerprint
@@ -78,7 +107,8 @@ class SharedModel:
         root = self.offloaded.module
         if root._forward_hooks or root._forward_pre_hooks:
             return "it has a forward hook"
-        return self.why_not_on_threads() or self.why_not_pure()
+        reason = self.why_not_on_threads() or self.why_not_pure()
+        return reason or ("its blocks are compiled for the sizes that come first" if self._depends_on_order else None)
 
     def why_not_on_threads(self) -> str | None:
         if self.offloaded.streams is not None and torch.backends.cudnn.benchmark:
@@ -104,18 +134,27 @@ class SharedModel:
         if self._attributes is None or not (self.offloaded.is_running or self._attributes.is_current()):
             old, self._attributes = self._attributes, Attributes(self.offloaded.module, self.libraries.BOOKKEEPING)
             if old is None or old.description != self._attributes.description:
+                self.caches = self.libraries.step_caches(self.offloaded.module)
                 self._foreign_code = self._find_foreign_code()
         return self._attributes
 
     def _find_foreign_code(self) -> str | None:
         if any(global_forward_hooks()):
             return "a forward hook is registered for all modules"
-        for module in self.offloaded.module.modules():
-            if module._compiled_call_impl or "_orig_mod" in module._modules:
-                return "it is compiled"
+        root, self._depends_on_order = self.offloaded.module, False
+        blocks = set(compiled_blocks(root))
+        for module in root.modules():
+            function: Any = module if "_orig_mod" in module._modules else module._compiled_call_impl
+            if function is not None:
+                if module not in blocks:
+                    return "it is compiled"
+                function = inspect.unwrap(function, stop=lambda each: hasattr(each, "get_compiler_config"))
+                if (getattr(function, "get_compiler_config", dict)() or {}).get("triton.cudagraphs"):
+                    return "its blocks are CUDA graphs, which write over their last results"
+                self._depends_on_order |= not hasattr(function, FOR_ANY_SIZE)
             if module.training and getattr(module, "track_running_stats", False):
                 return "it is in training mode, and updates its statistics"
-        return self.libraries.foreign_code(self.offloaded.module)
+        return self.libraries.foreign_code(root, self.offloaded.settings.is_denoiser)
 
 
 def call_with(proceed: Proceed, arguments: Arguments, fingerprints: Mapping[int | str, Fingerprint]) -> Any:

@@ -3,25 +3,26 @@
 The pipeline asks for them one after another, so the later ones are guessed, and run in lock-step with the first. A
 later pass is a call with the first one's latents. The guess is that each argument which equalled the first pass's in
 the last step does so again, and that the others are as they were. A speculative pass's result is handed over only to a
-call with the same fingerprints of its arguments and of the model, under the same modes.
+call with the same fingerprints of its arguments and of the model, under the same modes. A speculative pass
+advances a copy of the step caches, which the real call adopts if they are still as they were.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from inspect import signature
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 
 from offload_disk.runtime import Proceed
 from offload_disk.scheduling.fingerprints import Fingerprint, read_all
-from offload_disk.scheduling.lockstep import Lockstep, Wait, Worker
-from offload_disk.scheduling.model import SharedModel, call_with
+from offload_disk.scheduling.lockstep import Lockstep, Wait, Work, Worker
+from offload_disk.scheduling.model import CacheStates, SharedModel, call_with
 from offload_disk.scheduling.modes import Modes, RandomState
 from offload_disk.scheduling.stalls import Stalls
 from offload_disk.scheduling.threads import Threads
-from offload_disk.scheduling.values import Arguments, copied, plain_tensors, size_of
+from offload_disk.scheduling.values import CONTEXT, Arguments, copied, plain_tensors, size_of
 
 _MOST_PASSES = 4
 _MOST_KEPT = 256 << 20  # of one pass's own arguments. A prompt is far smaller; a ControlNet's residuals never repeat.
@@ -31,13 +32,6 @@ _NO_WAIT = "the steps did not wait for weights"
 _NO_ROOM = "they do not fit in the device's memory together"
 
 Fingerprints = dict[int | str, Fingerprint]
-
-
-class Work(NamedTuple):
-    """One call of a model, real or speculative."""
-
-    run: Callable[[], Any]
-    arguments: Arguments
 
 
 class Runner(Protocol):
@@ -60,7 +54,7 @@ class Solo:
         lockstep, modes = Lockstep([model], self._threads), model.modes()
 
         def run_all() -> tuple[Any, list[Worker]]:
-            workers = [lockstep.add(each.run, modes, lockstep.first.random, Wait.START) for each in speculative]
+            workers = [lockstep.add(each, modes, lockstep.first.random, Wait.START) for each in speculative]
             lockstep.admit(model, [lockstep.first, *workers], [each.arguments for each in (work, *speculative)])
             result = work.run()
             lockstep.step_out()
@@ -96,6 +90,7 @@ class _Guess:
     result: Any
     modes: Modes
     state: Fingerprint
+    caches: tuple[CacheStates, CacheStates]  # before and after it
 
 
 class Passes:
@@ -117,6 +112,7 @@ class Passes:
             self.end_generation()
             model.why_apart = model.why_apart or _NO_WAIT
             return self._alone(Work(partial(call_with, proceed, arguments, {}), arguments))
+        arguments = arguments | {CONTEXT + name: value for name, value in model.caches.context().items()}
         fingerprints = _fingerprints_of(arguments)
         state = model.fingerprint() if self._guesses or any(self._patterns) else None
         afters = [each for guess in self._guesses.values() for each in guess.after.values()]
@@ -168,7 +164,12 @@ class Passes:
         modes, random = model.modes(), RandomState(model.offloaded.device)
         known = {place: self._expected(pattern) for place, pattern in patterns.items()}
         guessed = {at: copied({n: (work.arguments | p.own)[n] for n in p.names}) for at, p in patterns.items()}
-        speculative = [Work(partial(call_with, proceed, guessed[at], known[at]), guessed[at]) for at in patterns]
+        saved = model.caches.fork(_context_of(work.arguments))
+        caches = {at: model.caches.fork(_context_of(guessed[at])) for at in patterns}
+        speculative = [
+            Work(partial(call_with, proceed, own, known[at]), own, model.caches.fork(_context_of(own)))
+            for at, own in guessed.items()
+        ]
         try:
             run = partial(self._runner.run, model, work, speculative)
             result, workers = self._stalls.time(run, passes=1 + len(speculative))
@@ -178,8 +179,9 @@ class Passes:
             if model.watch.state is None:  # else the passes may have read each other's
                 for place, worker in zip(patterns, workers, strict=False):
                     if worker.error is None and worker.random == random:
-                        after = _fingerprints_of(guessed[place])
-                        self._guesses[place] = _Guess(patterns[place], known[place], after, worker.result, modes, state)
+                        after, advance = _fingerprints_of(guessed[place]), (caches[place], worker.caches)
+                        guess = _Guess(patterns[place], known[place], after, worker.result, modes, state, advance)
+                        self._guesses[place] = guess
                         continue
                     if isinstance(worker.error, torch.OutOfMemoryError):
                         self._give_up(_NO_ROOM)
@@ -188,6 +190,7 @@ class Passes:
                 return result
         self._discard(len(speculative))
         random.restore()
+        model.caches.swap(saved)
         return self._alone(work)
 
     def _expected(self, pattern: _Pattern) -> Fingerprints:
@@ -211,7 +214,8 @@ class Passes:
         model, first = self._model, _values_of(self._first or {})
         if (guess := self._guesses.pop(len(self._patterns), None)) is not None:
             is_same = guess.after == fingerprints and _values_of(guess.before) == _values_of(fingerprints)
-            if is_same and guess.modes == model.modes() and guess.state == state and not self._why_not(work.arguments):
+            is_same = is_same and guess.modes == model.modes() and guess.state == state
+            if is_same and not self._why_not(work.arguments) and model.caches.adopt(*guess.caches):
                 model.offloaded.counters.passes_shared += 1
                 self._credit = min(self._credit + _EARNED, _CREDIT) if self._credit > 0 else 0
                 self._patterns.append(guess.pattern)
@@ -253,6 +257,10 @@ class Passes:
 
 def _fingerprints_of(arguments: Arguments) -> Fingerprints:
     return {name: Fingerprint(value) for name, value in arguments.items()}
+
+
+def _context_of(arguments: Arguments) -> dict[str, Any]:
+    return {str(name).removeprefix(CONTEXT): item for name, item in arguments.items() if str(name).startswith(CONTEXT)}
 
 
 def _values_of(fingerprints: Fingerprints) -> dict[int | str, Hashable]:

@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from offload_disk import operators
 from offload_disk.runtime.tensors.offloaded_tensor import OffloadedTensor
-from offload_disk.torch_private import tree_flatten, tree_leaves
+from offload_disk.torch_private import pop_function_mode, tree_flatten, tree_leaves
 
 Later = Sequence[torch.Tensor] | None
 """A tensor's values at the later timesteps. Empty if they are what it is now, and None if they are unknown."""
@@ -59,6 +59,18 @@ class Precomputer(TorchFunctionMode):
     def mark(self, tensor: torch.Tensor, later: Later | _Deferred) -> None:
         if type(tensor) is torch.Tensor:  # a function may return a weight, which a weak reference would pin
             self._later[tensor] = None if later and len(later) * tensor.nbytes > _MOST_BYTES else later
+
+    def unseen(self, function: Callable[[], Any]) -> Any:
+        """Run compiled code, which under a mode would be compiled a second time. Its results are unknown."""
+        was_in_force = pop_function_mode(self)
+        try:
+            outputs = _tensors(result := function())
+            for output in outputs:
+                self.mark(output, None)
+            return result
+        finally:
+            if was_in_force:
+                self.__enter__()
 
     def _known(self, tensor: torch.Tensor) -> Later | _Deferred:
         return self._later.get(tensor, ())

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 
 from offload_disk.plan import PlacedGroup, Plan
-from offload_disk.runtime import Call, OffloadedModel, Proceed, Stage
+from offload_disk.runtime import Call, Need, OffloadedModel, Proceed, Stage
 from offload_disk.scheduling import lockstep
 from offload_disk.scheduling.encoders import EncoderResults
 from offload_disk.scheduling.layers import LayerResults
 from offload_disk.scheduling.model import Libraries, Savings, SharedModel
-from offload_disk.scheduling.passes import Passes, Solo, Work
-from offload_disk.scheduling.values import arguments_of
+from offload_disk.scheduling.passes import Passes, Solo
+from offload_disk.scheduling.read_ahead import ReadAhead
+from offload_disk.scheduling.values import Arguments, arguments_of
 
 
 class Router:
@@ -23,11 +24,14 @@ class Router:
         self.encoder_results = EncoderResults(self.model, self._spare_bytes)
         self.layer_results = LayerResults(self.model) if offloaded.settings.is_denoiser else None
         self._offloaded = offloaded
+        self._read_ahead = ReadAhead(self.model, self._begins_last_step)
         self._solo = Solo()
         self._passes = Passes(self.model, self._solo)
         offloaded.intercept(Stage.OUTSIDE, 0, self._route)
         offloaded.intercept(Stage.UNBOUND, 0, lockstep.before_binding)
         offloaded.intercept(Stage.BOUND, 0, lockstep.while_bound)
+        if offloaded.settings.is_encoder:
+            offloaded.intercept(Stage.UNBOUND, 2, self._encode, {""})
         offloaded.extend(self)
 
     @staticmethod
@@ -36,6 +40,7 @@ class Router:
 
     def plan_changed(self, plan: Plan, groups: list[PlacedGroup]) -> None:
         self.encoder_results.trim()
+        self._read_ahead.plan_changed(groups)
         if self.layer_results is not None:
             self.layer_results.plan_changed(plan, groups)
 
@@ -54,13 +59,17 @@ class Router:
 
     def _route(self, call: Call, proceed: Proceed) -> Any:
         model, settings, worker = self.model, self._offloaded.settings, lockstep.current_worker()
+        request, arguments = worker and worker.request, arguments_of(call.args, call.kwargs)
+        if (settings.is_denoiser or settings.is_encoder) and not (call.path or torch.is_grad_enabled()):
+            for router in self._neighbours():
+                router._guess(arguments if router is self else {})
         if not settings.is_denoiser:
             for router in self._neighbours():
                 router._passes.end_generation() if settings.is_encoder else router._passes.end_step()
-        elif self.layer_results is not None and self.layer_results.checks_later:
+        elif not torch.is_grad_enabled() and (self._offloaded.streams_weights or self._offloaded.reserved.layers):
             model.why_not_pure()  # it can look at the model only before the call is open
-        request, arguments = worker and worker.request, arguments_of(call.args, call.kwargs)
-        work = Work(partial(proceed, *call.args, **call.kwargs), arguments)
+            self._read_ahead.follow_caches()
+        work = lockstep.Work(partial(proceed, *call.args, **call.kwargs), arguments)
         if call.path or not self._offloaded.streams_weights:
             return request.run_unshared(model, work) if request else work.run()
         run = partial((request or self._solo).run, model, work)
@@ -72,9 +81,35 @@ class Router:
             return (request.passes(model) if request else self._passes).call(proceed, arguments)
         return run()[0]
 
+    def _encode(self, call: Call, proceed: Proceed) -> Any:
+        """The encoder computes after all, so the denoisers will have a new prompt."""
+        self._offloaded.expect(self._read_ahead.paths, Need.ALWAYS)
+        denoisers = [(each, each.layer_results) for each in self._neighbours() if each.layer_results is not None]
+        for router, layer_results in denoisers:
+            layer_results.expect_new_conditions()
+            router._offloaded.expect(router._read_ahead.paths, Need.ALWAYS)
+        for router, _ in denoisers[:1]:
+            router._offloaded.fill(router._read_ahead.paths)
+        return proceed(*call.args, **call.kwargs)
+
+    def _begins_last_step(self) -> bool:
+        """After it, an encoder that has kept a result may not be called again."""
+        if is_last := self.layer_results is not None and self.layer_results.is_last_step:
+            for router in self._neighbours():
+                if router.encoder_results.cache.nbytes:
+                    router._offloaded.expect(router._read_ahead.paths, Need.UNKNOWN)
+        return is_last
+
+    def _guess(self, arguments: Arguments) -> None:
+        if self.layer_results is not None:
+            self.layer_results.guess(arguments)
+        elif self._offloaded.settings.is_encoder:
+            self.encoder_results.guess()
+
     def _neighbours(self) -> list["Router"]:
         return list(filter(None, map(Router.of, self._offloaded.session.models)))
 
     def _spare_bytes(self) -> int | None:
         spare = self._offloaded.session.spare_host_bytes()
-        return None if spare is None else spare - sum(each.encoder_results.cache.nbytes for each in self._neighbours())
+        others = (each.encoder_results.claimed_bytes for each in self._neighbours() if each is not self)
+        return None if spare is None else spare - sum(others)

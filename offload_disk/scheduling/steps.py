@@ -15,7 +15,7 @@ from offload_disk.scheduling.fingerprints import Fingerprint, read_all
 from offload_disk.scheduling.model import fingerprint_of
 from offload_disk.scheduling.values import plain_tensors, size_of
 
-_HORIZON = 64  # timesteps that are precomputed at once
+HORIZON = 64  # timesteps that are precomputed at once
 _REMEMBERED = 1024
 _LARGEST_ARGUMENT = 64 << 20  # reading a larger one at each step would cost more than it could save
 _CHANGES_UNTIL_VARYING = 2
@@ -111,10 +111,10 @@ class PassReader:
         if call.step not in steps[:-1]:
             return None
         start = len(steps) - 1 - steps[-2::-1].index(call.step)
-        return [timesteps for step, timesteps in islice(self._history, start, start + _HORIZON) if step != call.step]
+        return [timesteps for step, timesteps in islice(self._history, start, start + HORIZON) if step != call.step]
 
     def _keeps_changing(self, name: str, values: Hashable, step: Hashable) -> bool:
-        seen = self._seen.setdefault(name, deque(maxlen=_HORIZON))
+        seen = self._seen.setdefault(name, deque(maxlen=HORIZON))
         if values in seen:
             self._changes[name] = 0
             return False
@@ -138,6 +138,6 @@ def _from_schedules(timestep: torch.Tensor, schedules: Sequence[torch.Tensor]) -
         for convert in _CONVERSIONS:
             values = convert(schedule.to(timestep.device).flatten(), timestep.dtype)
             if values.dtype == timestep.dtype and (places := (values == now).nonzero().flatten().tolist()):
-                later = values[places[0] + 1 :][:_HORIZON]
+                later = values[places[0] + 1 :][:HORIZON]
                 return [torch.where(timestep == now, value, timestep) for value in later]
     return None

@@ -14,6 +14,8 @@ from offload_disk.torch_private import tree_flatten
 
 Arguments = dict[int | str, Any]
 """A call's arguments, by position or by name."""
+CONTEXT = "cache_context."
+"""Before the name of a field of a step cache's context. Those are guessed and compared like arguments."""
 
 SCALARS = (type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype, torch.device, torch.Size)
 
@@ -24,7 +26,9 @@ def arguments_of(args: Any, kwargs: Any) -> Arguments:
 
 def as_call(arguments: Arguments) -> tuple[list[Any], dict[str, Any]]:
     args = [value for key, value in arguments.items() if isinstance(key, int)]
-    return args, {key: value for key, value in arguments.items() if isinstance(key, str)}
+    return args, {
+        key: value for key, value in arguments.items() if isinstance(key, str) and not key.startswith(CONTEXT)
+    }
 
 
 def flatten(item: Any) -> tuple[list[Any], Any]:

@@ -25,6 +25,7 @@ SIGNATURES = {
     "uninstall": "()",
     "low_memory_loading": "(offload_to_disk_path=None)",
     "offload_of": "(target)",
+    "stateless": "(cls)",
     "load_adapter": "(target, source, *, name=None, scale=1.0, component=None)",
     "Offload.stats": "(self)",
     "Offload.run_many": "(self, calls, together='auto', *, on_done=None)",
@@ -49,7 +50,7 @@ SIGNATURES = {
 
 
 def test_the_public_names():
-    names = "Offload OffloadError enable_group_offload install load_adapter low_memory_loading offload_of uninstall"
+    names = "Offload OffloadError enable_group_offload install load_adapter low_memory_loading offload_of stateless uninstall"
     assert offload_disk.__all__ == names.split()
     assert offload_disk.io.__all__ == ["Engine", "File", "Ticket", "open_engine", "page_locked_empty"]
 

@@ -339,7 +339,7 @@ def test_compiled_blocks_are_left_alone(tmp_path):
     twins.agree()
     twins.agree(lambda pipe: pipe.transformer.compile_repeated_blocks(backend="eager", fullgraph=True))
     twins.agree(lambda pipe: denoise(pipe, steps=2))
-    assert not twins.reused
+    assert twins.reused and not any("blocks" in path for path in twins.reused)
 
 
 def test_an_error_in_a_foretold_pass_leaves_no_mode_behind(tmp_path):

@@ -270,8 +270,8 @@ def test_a_hook_on_the_model_itself_sees_each_real_call(twins_of):
 
 
 @exhaustive
-def test_a_step_cache(twins_of):
-    config = diffusers.FirstBlockCacheConfig(threshold=0.3)
+def test_a_step_cache_that_counts_the_passes_together(twins_of):
+    config = diffusers.PyramidAttentionBroadcastConfig(2, current_timestep_callback=lambda: 500)
     twins = twins_of(small, before=lambda pipe: pipe.transformer.enable_cache(config))
     with stepping_aside("has the hook"):
         twins.agree(guided)
@@ -346,11 +346,11 @@ def test_within_the_plans_memory(twins_of, options):
 
 
 @exhaustive
-def test_compiled_blocks_step_aside(twins_of):
+def test_compiled_blocks_share_a_read(twins_of):
     twins = twins_of(partial(denoisers.wan, num_layers=1))
     twins.agree(lambda pipe: pipe.transformer.compile_repeated_blocks(backend="eager", fullgraph=True))
-    with stepping_aside("compiled"):
-        twins.agree(partial(guided, steps=2))
+    twins.agree(partial(guided, steps=3))
+    assert twins.stats.passes_shared == 2
 
 
 @pytest.mark.parametrize("from_disk", [True, pytest.param(False, marks=exhaustive)])

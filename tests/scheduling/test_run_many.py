@@ -299,7 +299,7 @@ def test_hooks_see_the_calls_in_order(twins_of):
 
 
 def cache_steps(pipe):
-    pipe.transformer.enable_cache(diffusers.FirstBlockCacheConfig(threshold=0.3))
+    pipe.transformer.enable_cache(diffusers.PyramidAttentionBroadcastConfig(2, current_timestep_callback=lambda: 500))
 
 
 def patch_scheduler(pipe):

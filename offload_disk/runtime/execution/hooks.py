@@ -78,6 +78,7 @@ class Hooks:
         # A model is also entered through methods such as `decode`, which call its children.
         entries = {path: module for path, module in modules.items() if "." not in path and has_forward(module)}
         intercepted = {path for each in self._interceptions.values() for path in each.paths or () if path in modules}
+        intercepted |= {path for path, module in modules.items() if id(module) in compiled}
         for path in (*entries, *(path for path in intercepted if id(modules[path]) not in in_graphs)):
             wanted.setdefault(id(modules[path]), (path, None))
         for key, hook in list(self._forwards.items()):
@@ -91,7 +92,8 @@ class Hooks:
                     self, modules[path], COMPILED_CALL if key in compiled else "forward"
                 )
                 hook.install(self._places(hook)[0])
-            is_compiled = key in compiled or "_orig_mod" in modules[path]._modules
+            holds_graph = any(id(part) in compiled for part in (modules[path], *modules[path]._modules.values()))
+            is_compiled = holds_graph or "_orig_mod" in modules[path]._modules
             chains: tuple[list[Any], ...] = [], [], []
             for (stage, _), (interceptor, paths) in self._interceptions.items():
                 if paths is None or path in paths:

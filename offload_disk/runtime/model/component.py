@@ -250,14 +250,15 @@ class Component:
     def keep_reused(self, groups: Iterable[Group]) -> None:
         """Drop the reused layers that the plan has refused, so that later plans are not asked for them."""
         layers = frozenset(group.members[0].module for group in groups if group.reused)
-        self.reused = Reused(layers, self.reused.result_bytes if layers else 0)
+        self.reused = self.reused._replace(layers=layers, result_bytes=self.reused.result_bytes if layers else 0)
 
     def _separable_layers(self) -> dict[str, list[Part]]:
-        """The modules without children or tied weights. There are none if the model has compiled blocks."""
+        """The modules without children or tied weights, outside compiled blocks."""
+        in_graphs = {id(inner) for block in compiled_blocks(self.module) for inner in block.modules()}
         layers: dict[str, list[Part]] = {}
         owners: dict[Weight | None, set[str]] = {}
-        for part in () if compiled_blocks(self.module) else self.parts:
-            if (path := part.name.rpartition(".")[0]) and not part.owner._modules:
+        for part in self.parts:
+            if (path := part.name.rpartition(".")[0]) and not part.owner._modules and id(part.owner) not in in_graphs:
                 layers.setdefault(path, []).append(part)
             owners.setdefault(part.weight, set()).add(path)
         owners.pop(None, None)

@@ -7,6 +7,7 @@ session lock calls `reset` before the next change.
 import time
 from collections import deque
 from collections.abc import Hashable, Iterable, Mapping
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from offload_disk.runtime.counters import Track, profiled
@@ -27,6 +28,15 @@ class Backward(NamedTuple):
     key: Hashable
 
 
+class Need(Enum):
+    """Whether the coming uses of a group will need its weights."""
+
+    ALWAYS = auto()
+    NEVER = auto()  # they will be skipped
+    UNKNOWN = auto()  # nothing from there on is read ahead
+    ONCE = auto()  # the next will, and then it is unknown
+
+
 class _Expected(NamedTuple):
     key: Hashable
     transfer: Transfer | None
@@ -45,7 +55,9 @@ class Prefetcher:
         """Use this transport from now on, and forget the old one without touching it. A plan must follow."""
         self.transport, self._counters = transport, transport.counters
         self.groups: dict[Hashable, TransferGroup] = {}  # by the key of each use
-        self._unneeded: set[TransferGroup] = set()  # their uses are expected to be skipped
+        self._needs: dict[TransferGroup, Need] = {}
+        self._unfilled: list[TransferGroup] = []  # residents to read early, from the last on
+        self._filling: Transfer | None = None
         self._transfers: dict[TransferGroup, Transfer] = {}
         self._window: deque[_Expected] = deque()
         self._in_backward: Transfer | None = None  # backward does not say when it is done with a group
@@ -85,6 +97,8 @@ class Prefetcher:
             self._uses -= 1
             self._let_go(transfer)
             profiled("prefetch", self._top_up)
+            if self._unfilled or self._filling:
+                self._fill_next()
 
     def skip(self, key: Hashable) -> None:
         """Record a use that did not need its group."""
@@ -96,16 +110,28 @@ class Prefetcher:
         if not as_predicted or not self._window:
             self._top_up()
 
-    def expect(self, keys: Iterable[Hashable], needed: bool) -> None:
-        """Say whether the coming uses with these keys will need their groups, or be skipped."""
+    def expect(self, keys: Iterable[Hashable], need: Need) -> None:
         groups = {self.groups[key] for key in keys if key in self.groups}
-        if not needed:
-            self._unneeded |= groups
-        elif not self._unneeded.isdisjoint(groups):
-            self._unneeded -= groups
-            while any(self.groups.get(expected.key) in groups for expected in self._window):
+        if need is not Need.NEVER and (skipped := {each for each in groups if self._needs.get(each) is Need.NEVER}):
+            while any(self.groups.get(expected.key) in skipped for expected in self._window):
                 self._let_go(self._window.pop().transfer)
-            self._top_up()
+        self._needs.update(dict.fromkeys(groups, need))
+
+    def fill(self, keys: Iterable[Hashable]) -> None:
+        """Read the residents among these groups early, one after each use. Only where they pass through no staging."""
+        groups = filter(None, map(self.groups.get, keys)) if self.transport.streams is None else ()
+        self._unfilled = list(filter(self.transport.stays, groups))[::-1]
+
+    def _fill_next(self) -> None:
+        if (transfer := self._filling) is not None:
+            self._wait(transfer)
+            self._filling = None
+            self._let_go(transfer)
+        while self._unfilled and self._filling is None:
+            if (group := self._unfilled.pop()) not in self._transfers and group not in self.transport.residents:
+                self._filling = self.transport.start(group, needed=True)
+                assert self._filling is not None
+                self._hold(self._filling)
 
     def note_possible_use(self, key: Hashable) -> None:
         self._order.note_possible_use(key)
@@ -129,7 +155,8 @@ class Prefetcher:
         """End every transfer, and keep the slots."""
         self.recover()
         self._clear_window()
-        self._unneeded = set()
+        self._let_go(self._filling)
+        self._needs, self._unfilled, self._filling = {}, [], None
 
     def reset(self) -> None:
         """Start again with new slots. Bound weights stay valid, since they keep the old slots alive."""
@@ -137,6 +164,7 @@ class Prefetcher:
             transfer.cancel()
         self.transport.drop_slots()
         self._window, self._transfers, self._in_backward, self._uses = deque(), {}, None, 0
+        self._unfilled, self._filling = [], None
 
     def _clear_window(self) -> None:
         while self._window:
@@ -146,6 +174,8 @@ class Prefetcher:
         """The transfer for this use, and whether the use was the next that was expected."""
         as_predicted = self._order.see(key)
         window, counters = self._window, self._counters
+        if self._needs.pop(group, None) is Need.ONCE:
+            self._needs[group] = Need.UNKNOWN
         transfer: Transfer | None = self._transfers.get(group) or self.transport.residents.get(group)
         if group not in self.transport.residents:
             counters.prefetch_hits += transfer is not None
@@ -169,7 +199,9 @@ class Prefetcher:
         return transfer, as_predicted
 
     def _drop_wrong_guesses(self) -> None:
-        previous, right = None, 0
+        keys, previous, right = [expected.key for expected in self._window], None, 0
+        for _ in range(keys.index(first) if (first := self._order.predict(0, None)) in keys else 0):
+            self._let_go(self._window.popleft().transfer)
         for expected in self._window:
             if self._order.predict(right, previous) != expected.key:
                 break
@@ -184,8 +216,10 @@ class Prefetcher:
             if key is None:
                 return
             group = self.groups.get(key.key if isinstance(key, Backward) else key)
-            transfer = None
-            if group and group not in self._unneeded and (transfer := transport.residents.get(group)) is None:
+            transfer, need = None, group and self._needs.get(group)
+            if need is Need.UNKNOWN and group not in self._transfers:
+                return
+            if group and need is not Need.NEVER and (transfer := transport.residents.get(group)) is None:
                 transfer = self._transfers.get(group)
                 # Keeping a transfer for later must not starve one that is needed before it.
                 if transfer is not None and transport.backed_up and not (window and window[-1].transfer is transfer):

@@ -1,0 +1,80 @@
+"""A picture of four steps reads each byte as seldom as the budget allows."""
+
+import contextlib
+
+import pytest
+import torch
+
+import offload_disk
+from tests.support import models
+from tests.support.simulated_gpu import simulated_gpu
+
+pytestmark = pytest.mark.filterwarnings("error::offload_disk.errors.OffloadWarning")
+STEPS = 4
+PICTURES = {"cold": ("a cat", 0), "new prompt": ("a dog", 0), "new seed": ("a dog", 1)}
+
+
+def flux_proportions():
+    """FLUX's 57 blocks, a quarter of whose weights are modulation, and a text encoder of 0.4 of their size."""
+    narrow = dict(num_attention_heads=4, attention_head_dim=32, axes_dims_rope=(8, 12, 12))
+    transformer = models.flux(**narrow, num_layers=19, num_single_layers=38)
+    return models.flux_pipeline(transformer=transformer, text_encoder_2=models.t5(d_ff=5376, num_layers=24))
+
+
+def loaded(plain, folder):
+    """Its large models lie in their files, as at a cold start."""
+    large = {name: getattr(plain, name) for name in ("transformer", "text_encoder_2")}
+    return models.flux_pipeline(**{name: type(model).from_pretrained(folder / name) for name, model in large.items()})
+
+
+def size_of(model):
+    return sum(weight.nbytes for weight in model.parameters())
+
+
+def picture(pipe, prompt, seed, **arguments):
+    generator = torch.Generator().manual_seed(seed)
+    size = dict(height=16, width=16, max_sequence_length=8, num_inference_steps=STEPS)
+    return pipe(prompt, generator=generator, output_type="latent", **size, **arguments)[0]
+
+
+def reads_over_the_least(pipe, offload, expected):
+    """The least is one read of all that a picture needs and that is not resident, and the plan's for a later step."""
+    ratios = {}
+    for name, arguments in PICTURES.items():
+        before = offload.stats().bytes_read
+        assert torch.equal(picture(pipe, *arguments), expected[name])
+        plan, read = offload.plan, offload.stats().bytes_read - before
+        needed = [placed for placed in plan.groups if placed.component != "vae"]
+        if name != "cold":
+            needed = [placed for placed in needed if placed.tier.value == "disk"]
+        if name == "new seed":
+            needed = [placed for placed in needed if placed.component == "transformer" and not placed.group.reused]
+        assert plan.bytes_per_step > 0
+        ratios[name] = read / (sum(placed.nbytes for placed in needed) + (STEPS - 1) * plan.bytes_per_step)
+    return ratios
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    plain, folder = flux_proportions(), tmp_path_factory.mktemp("flux")
+    plain.save_pretrained(folder)
+    return plain, folder
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu", "auto"])
+def test_four_steps_read_little_more_than_the_least(tmp_path, saved, device):
+    pipe = loaded(*saved)
+    plain = loaded(*saved) if device == "cpu" else saved[0]  # a GPU aligns every weight, and a file does not
+    expected = {name: picture(plain, *arguments) for name, arguments in PICTURES.items()}
+    nbytes = size_of(pipe.transformer)
+    budgets = {
+        "cpu": dict(max_host_memory=int(0.63 * nbytes)),
+        "gpu": dict(max_host_memory=int(0.45 * nbytes), max_device_memory=int(0.3 * nbytes)),
+        "auto": dict(max_host_memory=int(0.45 * nbytes), max_device_memory="auto"),
+    }[device]
+    with contextlib.nullcontext() if device == "cpu" else simulated_gpu(memory=int(0.36 * nbytes)):
+        options = dict(offload_to_disk_path=tmp_path, persistence_threshold=0, **budgets)
+        with contextlib.closing(offload_disk.enable_group_offload(pipe, "cpu", **options)) as offload:
+            ratios = reads_over_the_least(pipe, offload, expected)
+            assert offload.stats().peak_host_bytes <= budgets["max_host_memory"]
+    assert max(ratios.values()) <= 1.10, ratios
