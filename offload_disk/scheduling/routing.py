@@ -25,6 +25,7 @@ class Router:
         self.layer_results = LayerResults(self.model) if offloaded.settings.is_denoiser else None
         self._offloaded = offloaded
         self._read_ahead = ReadAhead(self.model, self._begins_last_step)
+        self._has_run = False
         self._solo = Solo()
         self._passes = Passes(self.model, self._solo)
         offloaded.intercept(Stage.OUTSIDE, 0, self._route)
@@ -59,6 +60,7 @@ class Router:
 
     def _route(self, call: Call, proceed: Proceed) -> Any:
         model, settings, worker = self.model, self._offloaded.settings, lockstep.current_worker()
+        self._has_run = True
         request, arguments = worker and worker.request, arguments_of(call.args, call.kwargs)
         if (settings.is_denoiser or settings.is_encoder) and not (call.path or torch.is_grad_enabled()):
             for router in self._neighbours():
@@ -87,7 +89,8 @@ class Router:
         denoisers = [(each, each.layer_results) for each in self._neighbours() if each.layer_results is not None]
         for router, layer_results in denoisers:
             layer_results.expect_new_conditions()
-            router._offloaded.expect(router._read_ahead.paths, Need.ALWAYS)
+            is_planned = router._has_run or self._offloaded.session.device_budget is None  # "auto" waits for its call
+            router._offloaded.expect(router._read_ahead.paths, Need.ALWAYS if is_planned else Need.UNKNOWN)
         for router, _ in denoisers[:1]:
             router._offloaded.fill(router._read_ahead.paths)
         return proceed(*call.args, **call.kwargs)

@@ -73,7 +73,7 @@ def test_four_steps_read_little_more_than_the_least(tmp_path, saved, device):
         "auto": dict(max_host_memory=int(0.45 * nbytes), max_device_memory="auto"),
     }[device]
     with contextlib.nullcontext() if device == "cpu" else simulated_gpu(memory=int(0.36 * nbytes)):
-        options = dict(offload_to_disk_path=tmp_path, persistence_threshold=0, **budgets)
+        options = dict(offload_to_disk_path=tmp_path, **budgets)
         with contextlib.closing(offload_disk.enable_group_offload(pipe, "cpu", **options)) as offload:
             ratios = reads_over_the_least(pipe, offload, expected)
             assert offload.stats().peak_host_bytes <= budgets["max_host_memory"]
