@@ -50,8 +50,8 @@ SIGNATURES = {
 
 
 def test_the_public_names():
-    names = "Offload OffloadError enable_group_offload install load_adapter low_memory_loading offload_of stateless uninstall"
-    assert offload_disk.__all__ == names.split()
+    names = "Offload OffloadError enable_group_offload install load_adapter low_memory_loading offload_of"
+    assert offload_disk.__all__ == [*names.split(), "stateless", "uninstall"]
     assert offload_disk.io.__all__ == ["Engine", "File", "Ticket", "open_engine", "page_locked_empty"]
 
 
