@@ -162,7 +162,8 @@ class AdaptedParameter(_Adapters):
 
     def __init__(self, owner: nn.Module, key: str) -> None:
         super().__init__(None)
-        vars(self).update(owner=owner, key=key)  # the owner is no child
+        object.__setattr__(self, "owner", owner)  # as a plain attribute, and not as a child
+        self.key = key
 
     def adapted(self, weight: Tensor) -> Tensor:
         if not (running := self._running()):
@@ -202,9 +203,10 @@ def _layer_at(model: nn.Module, place: Place) -> _Adapters:
 
 
 def _parameter_at(place: Place) -> _Adapters:
-    module, child = place.module, f"{place.key}_adapter"
+    module: Any = place.module
+    child = f"{place.key}_adapter"
     if not isinstance(getattr(type(module), place.key, None), property):
-        module.__class__ = _with_property(type(module), place.key)
+        module.__class__ = _with_property(module.__class__, place.key)
     if not isinstance(holder := module._modules.get(child), AdaptedParameter):
         holder = module._modules[child] = AdaptedParameter(module, place.key).train(module.training)
     return holder
@@ -212,7 +214,7 @@ def _parameter_at(place: Place) -> _Adapters:
 
 @functools.cache
 def _with_property(cls: type, key: str) -> type:
-    def read(module: Any) -> Tensor:
+    def read(module: Any) -> Any:
         weight, holder = nn.Module.__getattr__(module, key), module._modules.get(f"{key}_adapter")
         return weight if holder is None else holder.adapted(weight)
 

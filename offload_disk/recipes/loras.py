@@ -57,7 +57,7 @@ def load_loras(pipe: Any, loras: Sequence[Lora]) -> None:
     if not loras:
         return
     experts = denoisers_among([name for name, model in pipe.components.items() if model is not None])
-    named = {lora.component for lora in loras}.intersection(experts)
+    named = [name for name in experts if any(lora.component == name for lora in loras)]
     for number, lora in enumerate(loras, 1):
         spared = named if lora.component is None and len(named) < len(experts) else ()
         adapted = apply_adapter(pipe, lora.read(), adapter_name(number), 1.0, lora.component, spared)

@@ -153,7 +153,8 @@ def original_checkpoint(model):
     """Some weights for the original's keys. `load_original` fails if a key or a shape is not the original's."""
     rename, pieces = original_names(model), defaultdict(list)
     for name, weight in model.state_dict().items():
-        pieces[rename(name).replace("_norm.weight", "_norm.scale") if _is_flux(model) else rename(name)].append(weight)
+        name = rename(name).replace("pos_embed.pos_embed", "pos_embed")  # SD3's is a buffer, which nothing adapts
+        pieces[name.replace("_norm.weight", "_norm.scale") if _is_flux(model) else name].append(weight)
     return {name: torch.cat(each) for name, each in pieces.items()}
 
 
@@ -186,7 +187,7 @@ def train(model, merged, trainer, kind, prefix, scale=1.0, seed=0):
         torch.manual_seed(seed)
         for name, weight in list(weights.items()):
             layer, _, parameter = name.rpartition(".")
-            if layer in tables or name == "pos_embed.pos_embed" or layer.startswith(("model.visual", "lm_head")):
+            if layer in tables or name.endswith("pos_embed") or layer.startswith(("model.visual", "lm_head")):
                 continue
             layer = f"text_model.{layer}" if type(model).__name__ == "CLIPTextModel" else layer  # as files have it
             if parameter == "weight" and weight.dim() > 1:
