@@ -1,5 +1,6 @@
 """diffusers' own key conversion, for the families and the layouts that have no table here."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,6 +22,8 @@ def converted(file: AdapterFile, entries: Sequence[Entry], target: Any, model: A
     stored = {key: entry.tensors[role] for entry in entries for role, key in entry.keys.items() if role != "alpha"}
     if loader is None:
         return None
+    logger = logging.getLogger("diffusers.loaders.lora_conversion_utils")
+    logger.addFilter(_hide)  # it lists every key that it leaves out, and the refusal names a few
     try:
         given = SingleFile(None, stored, StateDict(stored)).traced()
         for entry in entries:
@@ -37,9 +40,15 @@ def converted(file: AdapterFile, entries: Sequence[Entry], target: Any, model: A
         tensors = dict(result[0] if isinstance(result, tuple) else result)
     except Exception:  # converters raise anything for keys that they do not know
         return None
+    finally:
+        logger.removeFilter(_hide)
     if {source.name for source in sources_of(tensors)} != stored.keys():
         return None
     return replace(file, tensors={key: value_of(tensor) for key, tensor in tensors.items()}, configs={})
+
+
+def _hide(record: logging.LogRecord) -> bool:
+    return False
 
 
 def _loader_for(model: Any) -> Any:

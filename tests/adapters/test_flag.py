@@ -1,12 +1,15 @@
-"""`--lora` on a model with two experts."""
+"""`--lora` on a model with two experts, and with other flags."""
 
 import pytest
+import torch
 from safetensors.torch import save_file
 
+from offload_disk import load_adapter
 from offload_disk.errors import OffloadWarning
 from tests.support import models
-from tests.support.commands import SHORT, SMALL, assert_saved, checkpoints, pixels, plain, run, workplace  # noqa: F401
+from tests.support.commands import SHORT, SMALL, assert_saved, checkpoints, invoke, pixels, plain, run, workplace  # noqa: F401
 from tests.support.loras import lora_for
+from tests.support.trainers import TRAINERS, train
 
 
 @pytest.mark.usefixtures("workplace")
@@ -35,3 +38,16 @@ def test_a_lora_goes_to_the_experts_that_no_other_names(flags, said, loaded):
             expert.load_lora_adapter(files[name], adapter_name=name)
         expert.set_adapters(list(names))
     assert_saved("still.png", pixels(pipe, num_frames=1, num_inference_steps=3)[0, 0])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.usefixtures("workplace")
+@pytest.mark.parametrize("kind", ["dora", "diff"])
+def test_plan_and_a_run_in_fp8_take_every_kind(kind):
+    save_file(train(models.flux(), models.flux(), TRAINERS["kohya"], kind, "lora_unet_"), "a.safetensors")
+    assert invoke("flux --device cpu --lora a.safetensors", "plan").exit_code == 0
+    run(f"flux {SMALL} {SHORT} --fp8 --lora a.safetensors:0.5 -o out.png")
+    pipe = plain("flux")
+    load_adapter(pipe, "a.safetensors", scale=0.5)
+    pipe.transformer.enable_layerwise_casting(torch.float8_e4m3fn)
+    assert_saved("out.png", pixels(pipe)[0])
