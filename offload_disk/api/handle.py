@@ -28,7 +28,7 @@ class Offload:
     def __init__(self, target: Any, session: Session) -> None:
         self._target = target
         self._last_session = session
-        self._closed = False
+        self._closed = self._closing = False
         self._submissions = Submissions(target)
 
     @property
@@ -73,6 +73,8 @@ class Offload:
         """
         requests.check_call(call, "The call")
         self._require_open()
+        if self._closing:
+            raise OffloadError("This offload is being closed.")
         return self._submissions.submit(call, adapters, on_step)
 
     @property
@@ -112,7 +114,14 @@ class Offload:
 
     def close(self, restore: bool = False) -> None:
         """Free threads, files and buffers. The model is unusable afterwards, unless `restore` gives it CPU weights."""
-        self._submissions.stop_all()
+        try:
+            self._closing = True
+            self._submissions.stop_all()
+            self._close(restore)
+        finally:
+            self._closing = False
+
+    def _close(self, restore: bool) -> None:
         models = self._models()
         if is_pipeline(self._target):  # a component that another pipeline uses stays with that one
             models = {name: m for name, m in models.items() if not set(m.pipelines) - {self}}

@@ -1,12 +1,14 @@
 """Turns calls of a pipeline into the scheduler's requests, each with state of its own."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 
+from offload_disk.adapters import saved_scales
 from offload_disk.errors import ArgumentError, OffloadError
 from offload_disk.integrations.pipelines import copy_for_a_call, driven_by, models_of, reset_step_caches, why_not_copied
 from offload_disk.integrations.progress import one_bar
@@ -14,6 +16,7 @@ from offload_disk.integrations.purity import is_call_cache
 from offload_disk.runtime import OffloadedModel
 from offload_disk.runtime.lock import lock_all
 from offload_disk.scheduling import Request, RequestQueue, Together, serve_next
+from offload_disk.scheduling.lockstep import current_worker
 from offload_disk.scheduling.modes import Modes
 from offload_disk.scheduling.values import copied, flatten
 
@@ -101,33 +104,61 @@ def stateful_arguments(call: Mapping[str, Any]) -> set[int]:
     return {id(leaf) for leaf in flatten(dict(call))[0] if isinstance(leaf, torch.Generator) or is_call_cache(leaf)}
 
 
+def has_callbacks(call: Mapping[str, Any]) -> bool:
+    return any(map(callable, flatten(dict(call))[0]))
+
+
 def why_alone(target: Any, call: Mapping[str, Any], together: Together, uses: Callable[[int], int]) -> str | None:
     """`uses` tells how many calls have each of the `stateful_arguments`."""
     if any(uses(key) > 1 for key in stateful_arguments(call)):
         return "two of them have the same generator or cache"
-    if together == "auto" and any(map(callable, flatten(dict(call))[0])):
+    if together == "auto" and has_callbacks(call):
         return "they have callbacks (give together a number if those keep no state from call to call)"
     return why_not_copied(target)
 
 
 def task_of(call: Mapping[str, Any]) -> Task:
-    """Pipelines write to the dicts and lists among their arguments, so each start gets copies of them."""
+    """Pipelines write to the dicts and lists among their arguments, so each start beside others gets copies."""
     call, states = dict(call), dict[torch.Generator, torch.Tensor]()  # as they were when the call was first started
 
     def run(target: Any) -> Any:
-        for generator in (leaf for leaf in flatten(call)[0] if isinstance(leaf, torch.Generator)):
+        for generator in filter(_is_own_generator, flatten(call)[0]):
             generator.set_state(states.setdefault(generator, generator.get_state()))
-        return target(**copied(call))
+        has_scale = any(isinstance(value, Mapping) and "scale" in value for value in call.values())
+        with _scales_kept_on_failure(target) if has_scale else nullcontext():
+            return target(**(call if current_worker() is None else copied(call)))
 
     return run
 
 
-def start(target: Any, task: Task, beside_others: bool) -> Any:
-    own = copy_for_a_call(target) if beside_others else target
+def _is_own_generator(item: Any) -> bool:
+    """The global generators, which `torch.manual_seed` returns, are rewound by the scheduler."""
+    if not isinstance(item, torch.Generator) or item is torch.default_generator:
+        return False
+    return all(item is not each for each in getattr(torch.get_device_module(item.device), "default_generators", ()))
+
+
+@contextmanager
+def _scales_kept_on_failure(target: Any) -> Iterator[None]:
+    """`encode_prompt` multiplies the encoders' LoRA layers by the call's `scale`, and divides only if it finishes."""
+    restore = saved_scales(target)
+    try:
+        yield
+    except BaseException:
+        restore()
+        raise
+
+
+def start(target: Any, task: Task, on_a_copy: bool) -> Any:
+    own = copy_for_a_call(target) if on_a_copy else target
+    vae = models_of(target).get("vae")
+    dtype = getattr(vae, "dtype", None)
     try:
         reset_step_caches(target)  # so each request starts with an empty one, alone as beside others
         with driven_by(own):
             return task(own)
     except BaseException:
         reset_step_caches(target)  # which a pipeline does only when it finishes
+        if vae is not None and dtype is not None and vae.dtype != dtype:  # SDXL widens it for the length of a decode
+            vae.to(dtype=dtype)
         raise

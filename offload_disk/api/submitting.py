@@ -1,6 +1,8 @@
 """`Offload.submit`: requests that arrive at any time, from any thread."""
 
+import logging
 import math
+import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -14,11 +16,12 @@ import torch
 
 from offload_disk.adapters import saved_scales, set_scales
 from offload_disk.api import requests
+from offload_disk.api.generators import GeneratorCopies
 from offload_disk.errors import ArgumentError, OffloadError
 from offload_disk.integrations.pipelines import observing_steps
 from offload_disk.locks import fork_safe_lock
 from offload_disk.scheduling import Request, RequestQueue, Together, serve_next
-from offload_disk.scheduling.lockstep import current_worker
+from offload_disk.scheduling.lockstep import Stopped, current_worker
 from offload_disk.scheduling.modes import Modes
 from offload_disk.scheduling.values import copied
 
@@ -51,8 +54,13 @@ class Submissions:
     def __init__(self, target: Any) -> None:
         self.together: Together = "auto"
         self._target = target
-        self._queue = RequestQueue(is_open=True)
         self._lock = fork_safe_lock()
+        self._begin_empty()
+
+    def _begin_empty(self) -> None:
+        self._pid = os.getpid()
+        self._queue = RequestQueue(is_open=True)
+        self._generators = GeneratorCopies()
         self._thread: threading.Thread | None = None
         self._unfinished: set[Submitted] = set()
         self._uses: Counter[int] = Counter()  # of each generator and cache, by unfinished calls
@@ -61,36 +69,42 @@ class Submissions:
         """A task that is not a dict of keywords must begin by seeding torch's global generators."""
         if not (models := requests.offloaded_models(self._target)):
             raise OffloadError("This offload has been closed.")
-        call = task if isinstance(task, Mapping) else {}
-        run = requests.task_of(copied(dict(call))) if isinstance(task, Mapping) else task
-        future, keys, scales = Submitted(), requests.stateful_arguments(call), _scales(adapters)
+        call = copied(dict(task)) if isinstance(task, Mapping) else {}
+        future, scales = Submitted(), _scales(adapters)
+        # A direct call from another thread uses the pipeline's own scheduler, but a callback may mean the original.
+        may_copy = not (requests.has_callbacks(call) or requests.why_not_copied(self._target))
         modes = Modes.now(models[0].device, models[0].streams)
         with self._lock:
-            self._uses.update(keys)
+            if self._pid != os.getpid():  # the parent's calls are the parent's to run
+                self._begin_empty()
+            call = self._generators.put_into(call)
+            run = requests.task_of(call) if isinstance(task, Mapping) else task
+            self._uses.update(keys := requests.stateful_arguments(call))
             self._unfinished.add(future)
             request = Request(
-                partial(self._start, future, partial(_observed, run, on_step), modes),
+                partial(self._start, future, partial(_observed, run, on_step), modes, may_copy),
                 partial(self._finish, future, keys),
                 modes,
                 requests.why_alone(self._target, call, self.together, self._uses.__getitem__),
-                seeded=call is not task,
+                seeded=not isinstance(task, Mapping),
                 setting=scales,
                 apply_setting=nullcontext if scales is None else partial(_scaled, self._target, dict(scales)),
                 stop=future._stop,
             )
             self._queue.put(request)
             if self._thread is None or not self._thread.is_alive():
-                self._thread = threading.Thread(target=self._serve, name="offload-requests")
+                self._thread = threading.Thread(target=self._serve, name="offload-requests", daemon=False)
                 self._thread.start()
         return future
 
     def stop_all(self) -> None:
-        """Returns once none is running."""
+        """Returns once none is running, unless this thread holds the models, without which they cannot end."""
         with self._lock:
             futures, thread = list(self._unfinished), self._thread
         for future in futures:
             future.stop()
-        if thread is not None and thread is not threading.current_thread() and current_worker() is None:
+        holds = current_worker() or any(model.lock.is_held for model in requests.offloaded_models(self._target))
+        if thread is not None and thread is not threading.current_thread() and not holds:
             thread.join()
 
     def _serve(self) -> None:
@@ -105,19 +119,32 @@ class Submissions:
                 if self._queue.peek() is first:
                     self._queue.take().finish(error)
 
-    def _start(self, future: Submitted, task: requests.Task, modes: Modes, beside_others: bool) -> Any:
+    def _start(self, future: Submitted, task: requests.Task, modes: Modes, may_copy: bool, beside_others: bool) -> Any:
         if not future._claim() or future._stop.is_set():
             raise CancelledError
         streams = next((model.streams for model in requests.offloaded_models(self._target)), None)
-        with nullcontext() if beside_others else modes.applied(streams):
-            return requests.start(self._target, task, beside_others)
+        try:
+            with nullcontext() if beside_others else modes.applied(streams):
+                return requests.start(self._target, task, beside_others or may_copy)
+        except (Exception, Stopped):
+            raise
+        except BaseException as error:  # such as `sys.exit()` in a callback, which would end the serving thread
+            raise OffloadError(f"The call was ended by {type(error).__name__}.") from error
 
     def _finish(self, future: Submitted, keys: set[int], outcome: Any) -> None:
         with self._lock:
-            self._uses -= Counter(keys)
+            self._uses.subtract(keys)
+            for key in [key for key in keys if not self._uses[key]]:
+                del self._uses[key]
+                self._generators.give_back(key)
             self._unfinished.discard(future)
-        if future._claim():
-            future.set_exception(outcome) if isinstance(outcome, BaseException) else future.set_result(outcome)
+        if isinstance(outcome, OffloadError) and future._stop.is_set():  # `close` has taken the models away
+            outcome = CancelledError()
+        try:
+            if future._claim():
+                future.set_exception(outcome) if isinstance(outcome, BaseException) else future.set_result(outcome)
+        except BaseException:  # a `Future` logs its callbacks' exceptions, but lets `SystemExit` through
+            logging.getLogger(__name__).exception("A callback of %r failed.", future)
 
 
 def _observed(task: requests.Task, on_step: OnStep | None, pipeline: Any) -> Any:

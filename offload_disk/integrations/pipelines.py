@@ -110,12 +110,13 @@ def why_not_copied(target: Any) -> str | None:
     if not is_pipeline(target):
         has_cache = isinstance(target, nn.Module) and StepCaches(target)
         return "the model's step cache goes on from one call to the next" if has_cache else None
-    parts = {f"the {name}": item for name, item in vars(target).items() if _keeps_a_generation(name)}
+    attributes = vars(target).copy()  # a running call may add to them
+    parts = {f"the {name}": item for name, item in attributes.items() if _keeps_a_generation(name)}
     for owner, part in {"the pipeline": target, **parts}.items():
-        for name, value in getattr(part, "__dict__", {}).items():
+        for name, value in getattr(part, "__dict__", {}).copy().items():
             if name != "progress_bar" and callable(value) and callable(getattr(type(part), name, None)):
                 return f"{name} of {owner} has been replaced"
-    return next(filter(None, map(why_not_copied, filter(is_pipeline, vars(target).values()))), None)
+    return next(filter(None, map(why_not_copied, filter(is_pipeline, attributes.values()))), None)
 
 
 def _keeps_a_generation(name: str) -> bool:

@@ -45,6 +45,11 @@ class SessionLock:
         self._dirty = False
 
     @property
+    def is_held(self) -> bool:
+        """Whether this thread holds it, and has not merely been delegated to."""
+        return bool(self._lock._is_owned())
+
+    @property
     def is_interrupted(self) -> bool:
         """Whether this code runs in the middle of this thread's bookkeeping."""
         return self._changing and self._lock._is_owned()

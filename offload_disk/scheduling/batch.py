@@ -90,7 +90,8 @@ class Batch:
         self._states: dict[SharedModel, Fingerprint] = {}  # in which the waiting workers left the models
         self._is_noted = True  # whether those include what the last admitted calls have changed
 
-    def run(self) -> None:
+    def run(self) -> list[tuple[Request, Any]]:
+        """Returns the requests that ended last, with the outcomes that they have yet to hear of."""
         try:
             self._lockstep.run(self._drive)
         except Exception as error:
@@ -100,6 +101,7 @@ class Batch:
         finally:
             self._threads.close()
         self._random.finish()
+        return [(self._requests[index], self._held[index]) for index in sorted(self._held)]
 
     # A request's thread
 
@@ -187,7 +189,10 @@ class Batch:
             if self._size.has_stopped:
                 reason = "they draw from torch's global generator as they go (give each call its own generator)"
                 explain(self._models[0], reason)
-            self._finish([worker for worker in ended if worker in self._running])
+            indices = [self._take_outcome(worker) for worker in ended if worker in self._running]
+            if not (self._running or self._to_restart or self._next_may_join()):
+                return self._random.settle(float("inf"))
+            self._finish(indices)
 
     def _start_requests(self) -> bool:
         """Returns whether any is running."""
@@ -228,8 +233,7 @@ class Batch:
                 self._size.learn(len(workers), nbytes, self._size.idle_seconds() - idle, time.monotonic() - start)
         return ended
 
-    def _finish(self, ended: Sequence[Worker]) -> None:
-        indices = [self._take_outcome(worker) for worker in ended]
+    def _finish(self, indices: Sequence[int]) -> None:
         if not self._is_noted:  # only speculative passes have ended, and their requests have yet to go on
             return
         oldest = min([*self._to_restart, *(running.index for running in self._running.values())], default=float("inf"))

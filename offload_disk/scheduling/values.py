@@ -56,9 +56,12 @@ def size_of(item: Any) -> int:
 
 
 def copied(item: Any) -> Any:
-    """With containers and tensors of its own. Other objects are not copied."""
+    """With containers and tensors of its own. Other objects are not copied, nor are tensors that take gradients."""
     leaves, structure = flatten(item)
-    return structure.unflatten([copy_of(leaf) if is_plain_tensor(leaf) else leaf for leaf in leaves])
+    recording = torch.is_grad_enabled()
+    tensors = {id(leaf): leaf for leaf in leaves if is_plain_tensor(leaf) and not (recording and leaf.requires_grad)}
+    copies = {key: copy_of(tensor) for key, tensor in tensors.items()}  # attention has a faster path for `q is k`
+    return structure.unflatten([copies.get(id(leaf), leaf) for leaf in leaves])
 
 
 class HostCopy:
