@@ -110,7 +110,8 @@ class Offload:
     def release(self) -> None:
         """Park an idle model: give back its residents and slots. The next call refills them."""
         for session in self._sessions():
-            session.release()
+            with lock_all([session.lock]):  # for which submitted calls make way
+                session.release()
 
     def close(self, restore: bool = False) -> None:
         """Free threads, files and buffers. The model is unusable afterwards, unless `restore` gives it CPU weights."""

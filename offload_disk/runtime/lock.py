@@ -39,6 +39,7 @@ class SessionLock:
         self.number = next(_numbers)  # several locks are taken in this order
         self.calls: dict[int, Any] = {}  # by thread, the calls into a model that have not returned
         self.delegation: Delegation | None = None  # set while the lock is delegated
+        self.waiting: set[int] = set()  # the threads that wait in `lock_all`, for which a long holder should make way
         self.rebuild: Callable[[], None] = lambda: None  # recovers from an exception inside `change`
         self._lock: Any = threading.RLock()
         self._changing = False
@@ -110,7 +111,7 @@ class SessionLock:
 
     def after_fork(self) -> None:
         """Free the lock, unless this thread owns it. Other threads do not exist in the child."""
-        self.delegation = None
+        self.delegation, self.waiting = None, set()
         if not self._lock._is_owned():
             self._lock, self._changing = threading.RLock(), False
 
@@ -119,10 +120,14 @@ def lock_all(locks: Iterable[SessionLock]) -> ExitStack:
     """Take several locks. Models that call each other take them in any order, so on a timeout this starts again."""
     order, timeout = sorted(set(locks), key=lambda lock: lock.number), _FIRST_TIMEOUT
     while True:
-        with ExitStack() as taken:
+        with ExitStack() as taken, ExitStack() as waiting:
+            for lock in order:
+                waiting.callback(lock.waiting.discard, threading.get_ident())
+                lock.waiting.add(threading.get_ident())
             for lock in order[:1]:
                 taken.enter_context(lock.take())
             busy = next((lock for lock in order[1:] if not lock.take_within(timeout, taken)), None)
+            waiting.close()
             if busy is None:
                 return taken.pop_all()
         order, timeout = [busy, *(lock for lock in order if lock is not busy)], 2 * timeout

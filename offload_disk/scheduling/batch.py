@@ -88,6 +88,7 @@ class Batch:
         self._running: dict[Worker, _Running] = {}
         self._held: dict[int, Any] = {}  # the outcomes that an earlier request's draw could still prove wrong
         self._states: dict[SharedModel, Fingerprint] = {}  # in which the waiting workers left the models
+        self._makes_way = False  # for another thread that wants the models, by taking no more requests
         self._is_noted = True  # whether those include what the last admitted calls have changed
 
     def run(self) -> list[tuple[Request, Any]]:
@@ -182,6 +183,7 @@ class Batch:
     def _drive(self) -> None:
         self._note_states(self._models)
         while self._start_requests():
+            self._makes_way = self._queue.is_open and any(model.offloaded.lock.waiting for model in self._models)
             for running in self._running.values():
                 running.has_shared |= len(self._running) > 1
             entries = {worker: running.entry for worker, running in self._running.items() if running.entry}
@@ -208,7 +210,7 @@ class Batch:
         return bool(self._running)
 
     def _next_may_join(self) -> bool:
-        request = self._queue.peek()
+        request = None if self._makes_way else self._queue.peek()
         return request is not None and request.why_alone is None and request.setting == self._setting
 
     def _admit(self, entries: dict[Worker, _Entry]) -> list[Worker]:

@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import CancelledError, wait
 from functools import partial
 
+import diffusers
 import pytest
 import torch
 
@@ -152,6 +153,20 @@ def test_a_forked_child_does_not_run_its_parents_calls(twins_of):
     finally:
         go()
     assert waiting.result(60) and steps == [1, 2]
+
+
+def test_calls_that_keep_arriving_do_not_starve_another_pipeline_of_the_same_models(twins_of, tmp_path):
+    def submit_next(step, latents):
+        if step == 1 and not futures:
+            futures.append(offload.submit(short(other)))
+        if step == 1 and not futures[0].done() and len(futures) < 40:
+            futures.append(twins.offload.submit(short(twins.pipe), on_step=submit_next))
+
+    twins, futures = twins_of(small), []
+    offload = stream(other := diffusers.WanPipeline(**twins.pipe.components), tmp_path)
+    twins.offload.submit(short(twins.pipe), on_step=submit_next).result(60)
+    assert torch.equal(futures[0].result(60)[0], denoise(twins.plain, steps=2)) and len(futures) < 40
+    offload.close()
 
 
 class Collecting(torch.nn.Linear):
