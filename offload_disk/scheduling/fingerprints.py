@@ -5,6 +5,7 @@ the digest is computed there, and the host waits only when it asks for it. `read
 """
 
 import ctypes
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
@@ -18,6 +19,7 @@ from offload_disk.store import alignment_offset_of, bytes_of
 from offload_disk.store.copies import is_dense
 
 _ROW_WORDS = 8192
+_ROW_DTYPES = torch.bfloat16, torch.float16, torch.float32
 _BATCH_BYTES = 4 << 20  # hashed at once on a device, which takes five times as much for a moment
 
 
@@ -26,12 +28,16 @@ class Fingerprint:
 
     def __init__(self, item: Any, context: Hashable = None) -> None:
         """`item` holds tensors and scalars, in any nest of dicts, lists and tuples. `context` must be equal too."""
-        leaves, structure = flatten(item)
+        is_flat = type(item) is list and all(type(each) is torch.Tensor for each in item)
+        leaves, structure = (item, list) if is_flat else flatten(item)
         tensors = list(filter(is_plain_tensor, leaves))
         self._shapes = tuple(map(_shape_of, leaves))
         self.layout = context, structure, self._shapes, tuple(map(_placement_of, tensors))
-        pieces = [bytes_of(tensor if is_dense(tensor) else tensor.contiguous()) for tensor in tensors]
         self._hash = xxhash.xxh3_128()
+        self._row = tensors[0].detach().clone() if len(tensors) == 1 and _is_row(tensors[0]) else None
+        if self._row is not None:  # a step has a hundred of these, and `read_all` hashes them with the same few kernels
+            tensors = []
+        pieces = [bytes_of(tensor if is_dense(tensor) else tensor.contiguous()) for tensor in tensors]
         for piece in filter(is_on_host, pieces):
             # `numpy` would leave the user's tensor unable to be resized.
             self._hash.update(memoryview((ctypes.c_char * len(piece)).from_address(piece.data_ptr())))
@@ -59,7 +65,15 @@ class Fingerprint:
 
 def read_all(fingerprints: Iterable[Fingerprint]) -> None:
     """Bring their digests to the host, with one wait for the device."""
-    unread = list({id(each): each for each in fingerprints if each._unread}.values())
+    unread = list({id(each): each for each in fingerprints if each._unread or each._row is not None}.values())
+    alike = defaultdict[Hashable, list[Any]](list)
+    for each in unread:
+        if each._row is not None:
+            alike[each._row.shape, each._row.dtype, each._row.device].append(each)
+    for group in alike.values():
+        words = bytes_of(torch.stack([each._row for each in group]).contiguous()).view(torch.int32)
+        for each, sums in zip(group, _row_sums(words.view(len(group), 1, -1)), strict=True):
+            each._unread, each._row = [sums], None
     if unread:
         device = unread[0]._unread[0].device
         rows = iter(torch.stack([sums.to(device) for each in unread for sums in each._unread]).tolist())
@@ -71,6 +85,11 @@ def read_all(fingerprints: Iterable[Fingerprint]) -> None:
 def is_on_host(tensor: torch.Tensor) -> bool:
     """Whether the host can read it without waiting for a device."""
     return tensor.is_cpu and stream_module(tensor.device) is None
+
+
+def _is_row(tensor: torch.Tensor) -> bool:
+    fits = 0 < tensor.nbytes <= 4 * _ROW_WORDS and not tensor.nbytes % 4
+    return fits and tensor.dtype in _ROW_DTYPES and tensor.is_contiguous() and not is_on_host(tensor)
 
 
 def _shape_of(leaf: Any) -> Hashable:
@@ -103,10 +122,13 @@ def _device_sums(pieces: Sequence[torch.Tensor]) -> torch.Tensor:
     """
     nbytes = sum(map(len, pieces))
     width = min(-(-nbytes // 4), _ROW_WORDS)
-    factors, zeros = _constants(pieces[0].device)
-    rows = torch.cat([*pieces, zeros[: -nbytes % (4 * width)]]).view(torch.int32).view(-1, 1, width)
-    sums = (rows * factors[:, :width]).sum(-1)
+    zeros = _constants(pieces[0].device)[1][: -nbytes % (4 * width)]
+    sums = _row_sums(torch.cat([*pieces, zeros]).view(torch.int32).view(-1, 1, width))
     return sums[0] if len(sums) == 1 else _device_sums([sums.view(torch.uint8).flatten()])
+
+
+def _row_sums(rows: torch.Tensor) -> torch.Tensor:
+    return (rows * _constants(rows.device)[0][:, : rows.shape[-1]]).sum(-1)
 
 
 @cache

@@ -22,7 +22,7 @@ from offload_disk.scheduling import lockstep
 from offload_disk.scheduling.attributes import settings_of
 from offload_disk.scheduling.fingerprints import Fingerprint, read_all
 from offload_disk.scheduling.model import SharedModel
-from offload_disk.scheduling.modes import RandomState
+from offload_disk.scheduling.modes import Modes, RandomState, autocasts
 from offload_disk.scheduling.precompute import Precomputer
 from offload_disk.scheduling.results import ResultCache
 from offload_disk.scheduling.steps import HORIZON, Pass, PassReader, steps_of
@@ -61,6 +61,7 @@ class _Running:
     sizes: Counter[str] = field(default_factory=Counter)  # of the results of each layer that could be precomputed
     unknown: set[str] = field(default_factory=set)  # the layers that could not
     refused_bytes: int = 0
+    modes: Modes | None = None  # at its last layer
 
 
 class LayerResults:
@@ -84,6 +85,7 @@ class LayerResults:
         self._guesses: set[bool] = set()  # for each guess so far, whether a call's arguments were known
         self._tried_again = False  # after a pass in which weights were written
         self._precomputed: dict[Hashable, _Precomputed] = {}  # by a pass's conditions
+        self._settings: dict[str, tuple[object, Hashable]] = {}  # of each layer, with the snapshot that they are of
         self._misses: Counter[str] = Counter()
         self._running: dict[int, _Running] = {}  # by thread
 
@@ -135,6 +137,7 @@ class LayerResults:
     def release(self) -> None:
         self._results.keep_only()
         self._precomputed.clear()
+        self._settings.clear()
 
     def stop_for_compiler(self) -> None:
         """A hook on each layer would break the graphs of `torch.compile`."""
@@ -319,7 +322,7 @@ class LayerResults:
     def _look_up(self, call: Call, running: _Running) -> torch.Tensor | None:
         path, known, result = call.path, running.precomputed, None
         running.calls[path] += 1
-        if (fingerprints := self._fingerprints(call, call.args[:1])) is not None:
+        if fingerprints := self._fingerprints(call, call.args[:1], running) or []:
             digests = known.digests.get((path, running.calls[path])) if running.defers else None
             step = min(known.steps.get(running.call.step, 0), len(digests) - 1) if digests else 0
             digest = digests[step] if digests else fingerprints[0].digest
@@ -327,7 +330,10 @@ class LayerResults:
         if result is None:
             self._note_miss(path, running)
             return None
-        running.unchecked.append((path, fingerprints[0], digest)) if digests else self._count_hit(path)
+        if digests:
+            running.unchecked.append((path, fingerprints[0], digest))
+        else:
+            self._count_hit(path)
         if running.leads and not self._any_precomputes():
             self._offloaded.skip(path)
         return result
@@ -356,7 +362,7 @@ class LayerResults:
             later = precomputer.later(call.args[0]) if call.args and isinstance(call.args[0], torch.Tensor) else None
             result = proceed(*call.args, **call.kwargs)
             # Taken after the call, since a quantizer begins its first by setting some of its options.
-            fingerprints = None if later is None else self._fingerprints(call, [call.args[0], *later])
+            fingerprints = None if later is None else self._fingerprints(call, [call.args[0], *later], running)
             if later is None or fingerprints is None or type(result) is not torch.Tensor:
                 running.unknown.add(path)
                 precomputer.mark(result, None)
@@ -391,18 +397,25 @@ class LayerResults:
         else:
             running.refused_bytes += result.nbytes
 
-    def _fingerprints(self, call: Call, inputs: Iterable[torch.Tensor]) -> list[Fingerprint] | None:
+    def _fingerprints(self, call: Call, inputs: Iterable[torch.Tensor], running: _Running) -> list[Fingerprint] | None:
         """Of this call with each of these inputs. None unless a result can stand for it."""
-        layer = call.module
+        layer, model = call.module, self._model
         if len(call.args) != 1 or call.kwargs or not is_plain_tensor(call.args[0]) or torch.is_grad_enabled():
             return None
-        version = self._offloaded.version(call.path)
-        if version is None or any_mode() or not self._model.libraries.is_pure_layer(layer):
+        # Inside a pass that defers, no code runs that could change the model's attributes or torch's flags.
+        known = running.defers and self._settings.get(call.path)
+        if known and known[0] is model.attributes(look=False):
+            settings = known[1]
+        else:
+            settings = model.libraries.is_pure_layer(layer) and (type(layer).forward, settings_of(layer))
+            self._settings[call.path] = running.defers and model.attributes(look=False), settings
+        if not settings or (version := self._offloaded.version(call.path)) is None or any_mode():
             return None
+        if not (running.defers and running.modes and running.modes.autocast == autocasts(self._offloaded.device)):
+            running.modes = model.modes()
         # A quantizer keeps its options in the layer, in the weight, or in an object that one of them holds.
-        weights = [weight for weight in (*layer._parameters.values(), *layer._buffers.values()) if weight is not None]
-        settings = settings_of(layer), *((weight.dtype, settings_of(vars(weight))) for weight in weights)
-        context = type(layer).forward, settings, version.stored, self._model.modes().for_kernels
+        weights = (each for each in (*layer._parameters.values(), *layer._buffers.values()) if each is not None)
+        context = settings, tuple(map(settings_of, map(vars, weights))), version.stored, running.modes.for_kernels
         return [Fingerprint([each, *version.in_memory], context) for each in inputs]
 
     # The candidates

@@ -83,9 +83,9 @@ class SharedModel:
         self._attributes: Attributes | None = None
         self._foreign_code: str | None = None
 
-    def fingerprint(self) -> Fingerprint:
+    def fingerprint(self, look: bool = True) -> Fingerprint:
         """Of its attributes, its code and its weights. No call may be open."""
-        attributes, version = self._current_attributes(), self.offloaded.version()
+        attributes, version = self.attributes(look), self.offloaded.version()
         assert version is not None
         options = list(map(settings_of, self.offloaded.wrapper_tensors()))
         settings = self.libraries.process_state(), self.caches.settings(), options
@@ -97,9 +97,9 @@ class SharedModel:
     def modes(self) -> Modes:
         return Modes.now(self.offloaded.device, self.offloaded.streams)
 
-    def why_not_pure(self) -> str | None:
+    def why_not_pure(self, look: bool = True) -> str | None:
         """Why a call in its present state must be neither guessed, skipped nor repeated."""
-        self._current_attributes()
+        self.attributes(look)
         return self._foreign_code or (self.watch.state and f"it keeps {self.watch.state} from one call to the next")
 
     def why_not_interleaved(self) -> str | None:
@@ -129,9 +129,12 @@ class SharedModel:
     def release(self) -> None:
         self._attributes = None
 
-    def _current_attributes(self) -> Attributes:
-        """While a call is open its bound weights would look like changes, so the snapshot from before it stays."""
-        if self._attributes is None or not (self.offloaded.is_running or self._attributes.is_current()):
+    def attributes(self, look: bool = True) -> Attributes:
+        """The same object while nothing changes. No `look` is needed if no other code has run since the last.
+
+        While a call is open its bound weights would look like changes, so the snapshot from before it stays.
+        """
+        if self._attributes is None or (look and not self.offloaded.is_running and not self._attributes.is_current()):
             old, self._attributes = self._attributes, Attributes(self.offloaded.module, self.libraries.BOOKKEEPING)
             if old is None or old.description != self._attributes.description:
                 self.caches = self.libraries.step_caches(self.offloaded.module)

@@ -26,11 +26,10 @@ class Modes:
 
     @staticmethod
     def now(device: torch.device, streams: StreamDevice | None) -> "Modes":
-        kinds = [kind for kind in dict.fromkeys(("cpu", device.type)) if torch.amp.is_autocast_available(kind)]
         return Modes(
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
-            tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds if torch.is_autocast_enabled(kind)),
+            autocasts(device),
             torch.is_autocast_cache_enabled(),
             streams and streams.compute_stream(),
             any_mode(),
@@ -58,6 +57,11 @@ class Modes:
             if streams is not None:
                 stack.enter_context(streams.module.stream(self.stream))
             yield
+
+
+def autocasts(device: torch.device) -> tuple[tuple[str, torch.dtype], ...]:
+    kinds = filter(torch.amp.is_autocast_available, dict.fromkeys(("cpu", device.type)))
+    return tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds if torch.is_autocast_enabled(kind))
 
 
 def _kernel_flags() -> Hashable:

@@ -114,7 +114,7 @@ class Passes:
             return self._alone(Work(partial(call_with, proceed, arguments, {}), arguments))
         arguments = arguments | {CONTEXT + name: value for name, value in model.caches.context().items()}
         fingerprints = _fingerprints_of(arguments)
-        state = model.fingerprint() if self._guesses or any(self._patterns) else None
+        state = model.fingerprint(look=False) if self._guesses or any(self._patterns) else None
         afters = [each for guess in self._guesses.values() for each in guess.after.values()]
         read_all([*fingerprints.values(), *afters, *([state] if state else [])])
         work = Work(partial(call_with, proceed, arguments, fingerprints), arguments)
@@ -198,9 +198,8 @@ class Passes:
         return {name: (self._first | pattern.fingerprints)[name] for name in pattern.names}
 
     def _why_not(self, arguments: Arguments) -> str | None:
-        return (
-            self._model.why_not_this_call(arguments) or self._model.why_not_on_threads() or self._model.why_not_pure()
-        )
+        model = self._model
+        return model.why_not_this_call(arguments) or model.why_not_on_threads() or model.why_not_pure(look=False)
 
     # The later passes
 

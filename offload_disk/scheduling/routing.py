@@ -69,7 +69,7 @@ class Router:
             for router in self._neighbours():
                 router._passes.end_generation() if settings.is_encoder else router._passes.end_step()
         elif not torch.is_grad_enabled() and (self._offloaded.streams_weights or self._offloaded.reserved.layers):
-            model.why_not_pure()  # it can look at the model only before the call is open
+            model.attributes()  # one look for all the savings, which is possible only before the call is open
             self._read_ahead.follow_caches()
         work = lockstep.Work(partial(proceed, *call.args, **call.kwargs), arguments)
         if call.path or not self._offloaded.streams_weights:
