@@ -28,12 +28,12 @@ def likely_results(model: nn.Module, steps: int, arguments: Mapping[Any, Any]) -
     timesteps = steps * (timestep.numel() if isinstance(timestep, torch.Tensor) else 1)
     sizes: dict[str, int] = {}
     for path, layer in model.named_modules():
-        if isinstance(layer, nn.Linear):
+        if isinstance(layer, nn.Linear) and (weight := layer._parameters.get("weight")) is not None:
             parent, _, name = path.removesuffix(".base_layer").rpartition(".")
             attends = name in ("to_k", "to_v") and getattr(model.get_submodule(parent), "is_cross_attention", False)
             of_the_text = attends or _OF_THE_TEXT.search(path)
             if rows := tokens if of_the_text else timesteps * bool(_OF_THE_TIMESTEP.search(path)):
-                sizes[path] = rows * layer.out_features * max(layer.weight.element_size(), 2)
+                sizes[path] = rows * layer.out_features * max(weight.element_size(), 2)
     return sizes
 
 

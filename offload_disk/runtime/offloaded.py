@@ -187,6 +187,8 @@ class OffloadedModel:
 
     def reserve(self, reused: Reused) -> None:
         """Have the next plan give these layers groups of their own, and leave room for their results."""
+        if reused.layers - self.reserved.layers:  # the order that was learned lacks their uses
+            self.session.prefetcher.forget_order()
         self.component.reused = reused
         self.session.invalidate_plan()
 
@@ -201,10 +203,6 @@ class OffloadedModel:
     def skip(self, path: str) -> None:
         """Record a call of this module that did not need its group."""
         self.lock.change(self.session.prefetcher.skip, self._key(path))
-
-    def note_call(self, path: str) -> None:
-        """Record a call of a module that the next plan may give a group, so that its place in the order is known."""
-        self.session.prefetcher.note_possible_use(self._key(path))
 
     def _key(self, path: str) -> Hashable:
         return self.component.table.number, path

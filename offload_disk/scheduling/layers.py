@@ -89,10 +89,6 @@ class LayerResults:
         self._misses: Counter[str] = Counter()
         self._running: dict[int, _Running] = {}  # by thread
 
-    @property
-    def checks_later(self) -> bool:
-        return bool(self._planned) and self._offloaded.streams is not None
-
     def plan_changed(self, plan: Plan, groups: list[PlacedGroup]) -> None:
         streamed = (Tier.DISK,) if plan.on_cpu else (Tier.DISK, Tier.HOST)
         # While anything of the model streams, a resident layer counts too: its memory goes to one that does.
@@ -156,19 +152,16 @@ class LayerResults:
         running = self._running.get(threading.get_ident())
         if not call.path:
             self.is_last_step = False
-        if not call.path and self._layers and not running and not (self._discovered and not self._wanted.layers):
-            return self._run_pass(call, proceed)
+            if self._layers and not running and not (self._discovered and not self._wanted.layers):
+                return self._run_pass(call, proceed)
         if running is None or call.path not in self._layers:
             pass
         elif getattr(call.forward, "__func__", None) is not type(call.module).forward:  # someone has patched it
             running.unknown.add(call.path)
             self._want(self._wanted._replace(layers=self._wanted.layers - {call.path}))
-        elif running.precomputer is None and call.path in self._planned:
-            if (result := self._look_up(call, running)) is not None:
-                lockstep.wait_to_leave()
-                return result.clone()
-        elif running.precomputer is not None and running.leads and call.path not in self._planned:
-            self._offloaded.note_call(call.path)
+        elif call.path in self._planned and (result := self._look_up(call, running)) is not None:
+            lockstep.wait_to_leave()
+            return result.clone()
         return proceed(*call.args, **call.kwargs)
 
     # A pass
@@ -197,7 +190,7 @@ class LayerResults:
 
     def _begin_pass(self, call: Call) -> _Running | None:
         model, reader = self._model, self._reader
-        may_defer = self.checks_later and not model.why_not_pure() and not model.caches
+        may_defer = bool(self._planned and self._offloaded.streams) and not (model.why_not_pure() or model.caches)
         may_defer = may_defer and not model.why_not_this_call(arguments_of(call.args, call.kwargs))
         this = reader.read(call.args, call.kwargs, may_guess=may_defer)
         known, is_new_step = self._precomputed.get(this.conditions), this.step != reader.last_step
@@ -320,6 +313,8 @@ class LayerResults:
     # A layer
 
     def _look_up(self, call: Call, running: _Running) -> torch.Tensor | None:
+        if running.precomputer is not None:
+            return None
         path, known, result = call.path, running.precomputed, None
         running.calls[path] += 1
         if fingerprints := self._fingerprints(call, call.args[:1], running) or []:

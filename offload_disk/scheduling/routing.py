@@ -46,6 +46,7 @@ class Router:
             self.layer_results.plan_changed(plan, groups)
 
     def compiled(self) -> None:
+        self._has_run = True
         if self.layer_results is not None:
             self.layer_results.stop_for_compiler()
 

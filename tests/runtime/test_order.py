@@ -46,14 +46,3 @@ def test_it_forgets_the_distant_past_and_not_the_pattern(monkeypatch):
     wrong_guesses(order, "tabcabcv" * 3)
     assert wrong_guesses(order, "tabcabcv" * 100) == 0
     assert len(order._history) <= 64
-
-
-def test_asides_that_become_uses_are_predicted_where_they_happened():
-    order = Order()
-    order.seed = {"a": "b", "b": "end", "end": "a"}
-    for key, asides in (("a", ["a.kept", "a.other"]), ("b", ["b.kept"]), ("end", ["end.kept"])):
-        order.see(key)
-        for aside in asides:
-            order.note_possible_use(aside)
-    order.apply_plan({"a", "b", "end"}, {"a", "a.kept", "b", "b.kept", "end.kept"})
-    assert all(order.see(key) for key in ("a", "a.kept", "b", "b.kept", "end.kept") * 2)

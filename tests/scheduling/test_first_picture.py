@@ -61,7 +61,9 @@ def saved(tmp_path_factory):
     return plain, folder
 
 
-@pytest.mark.parametrize("device", ["cpu", "gpu", "auto"])
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("gpu", marks=pytest.mark.exhaustive), pytest.param("auto", marks=pytest.mark.slow)]
+)
 def test_four_steps_read_little_more_than_the_least(tmp_path, saved, device):
     pipe = loaded(*saved)
     plain = loaded(*saved) if device == "cpu" else saved[0]  # a GPU aligns every weight, and a file does not
@@ -78,3 +80,23 @@ def test_four_steps_read_little_more_than_the_least(tmp_path, saved, device):
             ratios = reads_over_the_least(pipe, offload, expected)
             assert offload.stats().peak_host_bytes <= budgets["max_host_memory"]
     assert max(ratios.values()) <= 1.10, ratios
+
+
+def test_residents_are_read_while_the_encoder_computes(saved):
+    pipe = loaded(*saved)
+    budget = int(0.63 * size_of(pipe.transformer))
+    with contextlib.closing(offload_disk.enable_group_offload(pipe, "cpu", max_host_memory=budget)) as offload:
+        with torch.no_grad():
+            pipe.encode_prompt("a cat", max_sequence_length=8)
+        assert offload.stats().bytes_read > size_of(pipe.text_encoder_2) + budget / 2
+
+
+def test_a_full_budget_makes_room_for_a_long_prompt(tmp_path):
+    encoder, ids = models.t5(d_ff=5376, num_layers=24), torch.ones(14, 32, dtype=torch.long)
+    options = dict(max_host_memory=size_of(encoder) // 2, offload_to_disk_path=tmp_path)
+    with contextlib.closing(offload_disk.enable_group_offload(encoder, "cpu", **options)) as offload, torch.no_grad():
+        first = encoder(ids, output_hidden_states=True)
+        read = offload.stats().bytes_read
+        assert torch.equal(encoder(ids, output_hidden_states=True)[0], first[0])
+        assert offload.stats().bytes_read == read > 0
+        assert offload.plan.host_bytes + sum(each.nbytes for each in first.hidden_states) <= size_of(encoder) // 2

@@ -10,8 +10,7 @@ less far ahead, or not at all. It keeps scoring its guesses, and so notices when
 
 import math
 from collections import deque
-from collections.abc import Hashable, Mapping, Set
-from itertools import pairwise
+from collections.abc import Hashable, Mapping
 
 _MEMORY = 1 << 17
 _CANDIDATES = 8
@@ -26,7 +25,6 @@ class Order:
         self._after: dict[Hashable, deque[int]] = {}  # a key or a pair of keys -> the positions that followed it
         self._cursor: int | None = None  # where the history shows what comes next
         self._anchor: Hashable = None  # the last key that the seed knows
-        self._possible_uses: dict[Hashable, int] = {}  # where in the history each last happened
         self._uses = 0
         self._misses: deque[int] = deque(maxlen=_MISSES)  # the uses that were guessed wrongly
         self._reach = math.inf  # how many uses ahead a guess is worth a read
@@ -51,30 +49,6 @@ class Order:
         if key in self.seed:
             self._anchor = key
         return expected
-
-    def note_possible_use(self, key: Hashable) -> None:
-        """Record a call that is not a use yet, so that its place is known if the next plan makes it one."""
-        self._possible_uses[key] = len(self._history)
-
-    def apply_plan(self, old: Set[Hashable], new: Set[Hashable]) -> None:
-        """Adopt a new set of keys. The history is rewritten as if the possible uses among them had been real ones."""
-        added: dict[int, list[Hashable]] = {}
-        for key, position in self._possible_uses.items():
-            if key in new and key not in old:
-                added.setdefault(position, []).append(key)
-        self._possible_uses = {}
-        if not added:
-            return
-        guess, gone, history = self._guess(0, None), old - new, list[Hashable]()
-        for position, key in enumerate(self._history):
-            history += added.pop(position, [])
-            history += [] if key in gone else [key]
-        history += added.pop(len(self._history), [])
-        self._history, self._after, self._cursor = history, {}, None
-        for position, pair in enumerate(pairwise([None, *history]), 1):
-            self._index(pair, position)
-        if guess in self._after:
-            self._cursor = self._after[guess][-1] - 1
 
     def predict(self, distance: int, previous: Hashable) -> Hashable:
         """The key after `distance` further uses, the last of which is `previous`. None if there is no guess."""
@@ -114,4 +88,4 @@ class Order:
         kept = ((context, [at - cut for at in found if at > cut]) for context, found in self._after.items())
         after = {context: deque(found, _CANDIDATES) for context, found in kept if found}
         cursor = self._cursor - cut if self._cursor is not None and self._cursor >= cut else None
-        self._history, self._after, self._cursor, self._possible_uses = self._history[cut:], after, cursor, {}
+        self._history, self._after, self._cursor = self._history[cut:], after, cursor

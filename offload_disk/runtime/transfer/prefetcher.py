@@ -65,7 +65,6 @@ class Prefetcher:
 
     def apply_plan(self, groups: dict[Hashable, TransferGroup], seed: Mapping[Hashable, Hashable]) -> None:
         """Adopt a new plan: each use's group, and the use to expect after each until the real order has been seen."""
-        self._order.apply_plan(self.groups.keys(), groups.keys())
         self.groups, self._order.seed = groups, seed
 
     def acquire(self, key: Hashable, group: TransferGroup) -> tuple[Transfer, Views]:
@@ -133,8 +132,9 @@ class Prefetcher:
                 assert self._filling is not None
                 self._hold(self._filling)
 
-    def note_possible_use(self, key: Hashable) -> None:
-        self._order.note_possible_use(key)
+    def forget_order(self) -> None:
+        """A plan must follow."""
+        self._order = Order()
 
     def _after_backward(self) -> None:
         with self._lock.if_free() as locked:
