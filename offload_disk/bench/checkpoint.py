@@ -1,4 +1,4 @@
-"""Checkpoints of seeded random weights, written a shard at a time so that they never need the model in RAM."""
+"""Checkpoints of seeded random weights, written a tensor at a time so that they never need the model in RAM."""
 
 import json
 import math
@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 import xxhash
-from safetensors.torch import save_file
 
 from offload_disk.bench import machine
 from offload_disk.bench.models import Blueprint, Model
@@ -18,26 +17,30 @@ from offload_disk.errors import OffloadError
 from offload_disk.plan import format_size
 
 _SHARD_BYTES = 2**30
+_SHIFT = 64  # elements between the starts of two weights in the pool of noise
+_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16"}
 
 
-def provide_checkpoint(model: Model, folder: Path, copies: int) -> Path:
-    """The model's checkpoint in `folder`, written if it is missing. There must be room for `copies` more of it."""
-    configs = json.dumps([component.config for component in model.components])
-    checkpoint = folder / f"{model.label}-{xxhash.xxh32_hexdigest(configs.encode())}"
+def provide_checkpoint(model: Model, folder: Path, copies: int = 0, hollow: bool = False) -> Path:
+    """The model's checkpoint in `folder`, written if it is missing. There must be room for `copies` more of it.
+
+    The data of a `hollow` one is a hole, which takes no space.
+    """
+    checkpoint = folder / f"{model.name}-{xxhash.xxh32_hexdigest(repr((model.components, hollow)).encode())}"
     if checkpoint.is_dir():
         _check_space(folder, copies * machine.size_of(checkpoint))
         return checkpoint
-
-    modules = [(component, component.build_empty()) for component in model.components]
-    nbytes = sum(weight.nbytes for _, module in modules for weight in _weights(module).values())
-    _check_space(folder, (1 + copies) * nbytes)
-    progress(f"writing a checkpoint of {format_size(nbytes)} to {checkpoint}")
+    modules = [component.build_empty() for component in model.components]
+    if not hollow:
+        nbytes = sum(weight.nbytes for module in modules for weight in module.parameters())
+        _check_space(folder, (1 + copies) * nbytes)
+        progress(f"writing a checkpoint of {format_size(nbytes)} to {checkpoint}")
     # Renamed once it is whole, so that an interrupted run leaves nothing for the next one to trust.
     with tempfile.TemporaryDirectory(dir=folder, prefix="unfinished-") as temporary:
         unfinished = Path(temporary, checkpoint.name)
-        generator = torch.Generator().manual_seed(0)
-        for component, module in modules:
-            _write(component, module, unfinished / component.name, generator)
+        for component, module in zip(model.components, modules, strict=True):
+            _write(component, module, unfinished / component.name, hollow)
+        machine.sync(machine.files_in(unfinished))
         unfinished.rename(checkpoint)
     return checkpoint
 
@@ -51,45 +54,36 @@ def _check_space(folder: Path, nbytes: int) -> None:
         )
 
 
-def _weights(module: Any) -> dict[str, torch.Tensor]:
-    """The state dict, with a tied weight under its first name only."""
-    first: dict[int, tuple[str, torch.Tensor]] = {}
-    for name, weight in module.state_dict(keep_vars=True).items():
-        first.setdefault(id(weight), (name, weight))
-    return dict(first.values())
-
-
-def _write(component: Blueprint, module: Any, folder: Path, generator: torch.Generator) -> None:
-    folder.mkdir(parents=True)
-    if component.of_transformers:
-        module.config.save_pretrained(folder)
-    else:
-        module.save_config(folder)
-
-    shards: list[dict[str, torch.Tensor]] = [{}]
-    filled = 0
-    for name, weight in _weights(module).items():
-        if filled and filled + weight.nbytes > _SHARD_BYTES:
-            shards.append({})
-            filled = 0
-        shards[-1][name] = weight
-        filled += weight.nbytes
-
-    stem = "model" if component.of_transformers else "diffusion_pytorch_model"
-    weight_map: dict[str, str] = {}
-    for number, shard in enumerate(shards, 1):
-        file = folder / f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
-        save_file({name: _random(name, like, generator) for name, like in shard.items()}, file, {"format": "pt"})
-        machine.sync([file])
-        weight_map |= dict.fromkeys(shard, file.name)
-    index = {"metadata": {"total_size": machine.size_of(folder)}, "weight_map": weight_map}
+def _write(component: Blueprint, module: Any, folder: Path, hollow: bool) -> None:
+    """Each weight is another window on one pool of noise, so a model of any size takes little time."""
+    (module.config.save_pretrained if component.of_transformers else module.save_config)(folder)
+    stem, weights = "model" if component.of_transformers else "diffusion_pytorch_model", dict(module.named_parameters())
+    shards, total = dict[str, list[str]](), 0
+    for name, weight in weights.items():
+        shards.setdefault(f"{stem}-{total // _SHARD_BYTES:05}.safetensors", []).append(name)
+        total += weight.nbytes
+    index = {"metadata": {"total_size": total}, "weight_map": {name: file for file in shards for name in shards[file]}}
     (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index))
 
+    starts = {name: _SHIFT * number for number, name in enumerate(weights)}
+    size = 0 if hollow else max(starts[name] + weight.numel() for name, weight in weights.items())
+    pool = torch.randn(size, dtype=component.dtype, generator=torch.Generator().manual_seed(0))
+    for file_name, names in shards.items():
+        header, end = dict[str, object](__metadata__={"format": "pt"}), 0
+        for name in sorted(names):
+            offsets = [end, end := end + weights[name].nbytes]
+            header[name] = {"dtype": _DTYPES[pool.dtype], "shape": weights[name].shape, "data_offsets": offsets}
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        with open(folder / file_name, "wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            for name in () if hollow else sorted(names):
+                file.write(_scaled(pool[starts[name] :], name, weights[name]).view(torch.uint8).numpy().data)
+            file.truncate(8 + len(text) + end)
 
-def _random(name: str, like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """Scaled like torch's own initial weights. Activations then stay clear of overflow and of slow denormals."""
-    bound = math.prod(like.shape[1:]) ** -0.5 if like.ndim > 1 else 0.1
-    centre = 1.0 if like.ndim == 1 and name.endswith("weight") else 0.0  # the scale of a norm
-    if like.dtype == torch.bfloat16:  # as trained weights are: uniform ones would compress better
-        return torch.empty(like.shape).normal_(centre, bound / math.sqrt(3), generator=generator).to(like.dtype)
-    return torch.empty(like.shape, dtype=like.dtype).uniform_(centre - bound, centre + bound, generator=generator)
+
+def _scaled(noise: torch.Tensor, name: str, like: torch.Tensor) -> torch.Tensor:
+    """As widely spread as torch's own initial weights. Activations then stay clear of overflow and slow denormals."""
+    is_scale = name.endswith("gamma") or (like.ndim == 1 and name.endswith("weight"))
+    spread = 0.06 if is_scale or like.ndim == 1 else (3 * math.prod(like.shape[1:])) ** -0.5
+    return noise[: like.numel()].mul(spread).add_(is_scale)

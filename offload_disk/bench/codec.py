@@ -1,10 +1,10 @@
 """The codec's speed on one core, from RAM to RAM, on normally distributed bf16 weights."""
 
-import time
 from collections.abc import Callable
 
 import torch
 
+from offload_disk.bench.machine import seconds_of
 from offload_disk.bench.report import Report, Samples
 from offload_disk.codec import Decoder, Encoder, Target
 from offload_disk.errors import Fallbacks
@@ -25,7 +25,7 @@ def measure_codec(report: Report, small: bool, repeats: int) -> None:
     decoding, slot = decoder.prepare([Target(encoding, 0, 0)]), host_buffer(values.nbytes, lock=False).data.zero_()
 
     def speeds(work: Callable[[], object]) -> Samples:
-        return Samples([values.nbytes / _seconds(work) for _ in range(repeats)])
+        return Samples([values.nbytes / seconds_of(work) for _ in range(repeats)])
 
     encodes = speeds(lambda: sum(map(len, encoder.segments([values], values.dtype))))
     decodes = speeds(lambda: decoding.run(data, slot))
@@ -34,9 +34,3 @@ def measure_codec(report: Report, small: bool, repeats: int) -> None:
         {"work": f"decoding ({decoder.name})", "speed": decodes},
     ]
     report.at_least("decoding on one core", decodes.median, 8e9, "speed")
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started

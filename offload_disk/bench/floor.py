@@ -1,6 +1,5 @@
-"""The disk's limit, measured without the package's engines. Speeds are in bytes per second."""
+"""The limits of the disk and the bus, measured without the package's engines. Speeds are in bytes per second."""
 
-import os
 import shutil
 import threading
 import time
@@ -10,11 +9,12 @@ from itertools import cycle, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
+import torch
 
 from offload_disk.bench import machine
-from offload_disk.bench.io_peers import PeerError, fio_speed
+from offload_disk.bench.io_peers import fio_speed
 from offload_disk.bench.report import progress
+from offload_disk.errors import OffloadError
 from offload_disk.io import File, host_buffer
 
 _REQUEST = 16 * 2**20
@@ -63,21 +63,17 @@ def _requests(paths: Sequence[Path]) -> list[tuple[Any, int]]:
     return [(source, offset) for source, size in sizes.items() for offset in range(0, size, _REQUEST)]
 
 
-def _buffers() -> np.ndarray:
-    return host_buffer(_READERS * _REQUEST, lock=False).data.zero_().view(_READERS, _REQUEST).numpy()
+def _buffers() -> torch.Tensor:
+    return host_buffer(_READERS * _REQUEST, lock=False).data.zero_().view(_READERS, _REQUEST)
 
 
-def _read(requests: Iterator[tuple[Any, int]], buffers: np.ndarray) -> float:
+def _read(requests: Iterator[tuple[Any, int]], buffers: torch.Tensor) -> float:
     def read(reader: int) -> int:
-        return sum(os.preadv(source.fd, [buffers[reader]], offset) for source, offset in requests)
+        return sum(source.move(False, buffers[reader].data_ptr(), _REQUEST, offset) for source, offset in requests)
 
     with ThreadPoolExecutor(_READERS) as pool:
         started = time.perf_counter()
         return sum(pool.map(read, range(_READERS))) / (time.perf_counter() - started)
-
-
-def fio_read_speed(paths: Sequence[Path]) -> float | None:
-    return _fio(paths, write=False)
 
 
 def fio_write_speed(path: Path, nbytes: int) -> float | None:
@@ -85,18 +81,29 @@ def fio_write_speed(path: Path, nbytes: int) -> float | None:
         with File(path, "w") as file:
             file.allocate(nbytes)
             file.truncate(nbytes)
-        return _fio([path], write=True)
+        return fio_pass([path], write=True)
     finally:
         path.unlink(missing_ok=True)
 
 
-def _fio(paths: Sequence[Path], write: bool) -> float | None:
+def fio_pass(paths: Sequence[Path], write: bool = False) -> float | None:
     """None if fio is not installed, or cannot run here."""
     if not shutil.which("fio"):
         return None
     sizes = {path: path.stat().st_size for path in paths}
     try:
         return sum(sizes.values()) / sum(size / fio_speed(path, write, *_FIO_JOB) for path, size in sizes.items())
-    except PeerError as error:
+    except OffloadError as error:
         progress(f"fio cannot run here: {error}")
         return None
+
+
+def bus_speed(device: torch.device, nbytes: int = 256 << 20, copies: int = 8) -> float:
+    """From pinned RAM to the device."""
+    source = torch.zeros(nbytes, dtype=torch.uint8, pin_memory=device.type != "cpu")
+    target = source.to(device, copy=True)
+    started = time.perf_counter()
+    for _ in range(copies):
+        target.copy_(source, non_blocking=True)
+    target[0].item()  # waits for the copies
+    return copies * nbytes / (time.perf_counter() - started)

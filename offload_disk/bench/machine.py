@@ -1,9 +1,11 @@
-"""What Linux knows of files and processes: the page cache, and the counters that check the benchmark's claims."""
+"""What the system knows of files and processes: the page cache, and the counters that check the benchmark's claims."""
 
 import os
 import platform
 import re
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,13 @@ from offload_disk.io import drive_of, total_memory
 from offload_disk.io.platform import page_cache
 
 _CHUNK = 8 * 2**20
+_LIBRARIES = ("offload-disk", "torch", "diffusers", "transformers", "accelerate", "peft")
+
+
+def seconds_of(work: Callable[..., object], *arguments: Any) -> float:
+    started = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - started
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -27,7 +36,7 @@ def size_of(folder: Path) -> int:
 
 def sync(paths: Iterable[Path]) -> None:
     for path in paths:
-        with open(path, "rb") as file:
+        with open(path, "r+b") as file:  # Windows syncs no file that is open for reading only
             os.fsync(file.fileno())
 
 
@@ -53,27 +62,21 @@ def disk_bytes() -> int:
     return process.io_counters().read_bytes if hasattr(process, "io_counters") else 0
 
 
-def peak_rss() -> int:
-    """This process's own high-water mark. `getrusage` would include that of the process it was started from."""
-    mark = re.search(r"VmHWM:\s+(\d+) kB", Path("/proc/self/status").read_text())
-    return int(mark[1]) * 1024 if mark else psutil.Process().memory_info().rss
-
-
-def anonymous_bytes(process: psutil.Process) -> int:
-    memory = process.memory_info()
-    return memory.rss - memory.shared
-
-
-def describe(folder: Path, device: torch.device) -> dict[str, Any]:
-    drive = drive_of(folder)
-    processor = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
-    libraries = ("torch", "diffusers", "accelerate")
-    return {
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+def describe(device: torch.device | str, folder: Path) -> dict[str, Any]:
+    drive, processor = drive_of(folder), None
+    with suppress(OSError):
+        processor = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+    about = {
+        "device": torch.device(device).type,
         "processor": processor[1] if processor else platform.machine(),
         "threads": torch.get_num_threads(),
         "memory_bytes": total_memory(),
         "drive": f"{drive.filesystem} on {drive.kind}",
-        "kernel": platform.release(),
-        "versions": {name: metadata.version(name) for name in libraries},
+        "system": platform.platform(),
+        "python": platform.python_version(),
+        "versions": {each.name: each.version for name in _LIBRARIES for each in metadata.distributions(name=name)},
     }
+    if about["device"] == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        about.update(device=card.name, device_bytes=card.total_memory, cuda=torch.version.cuda)
+    return about

@@ -2,170 +2,166 @@
 
 import shutil
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import median
 from typing import Any, NamedTuple, Self
 
-from offload_disk.bench import floor, machine
-from offload_disk.bench.modes import RESIDENT, RESIDENT_HUGE, Mode, Runner, Sample, Start
-from offload_disk.bench.report import Report, Samples, progress
-from offload_disk.bench.worker import Setup, Worker
+from offload_disk.bench import floor
+from offload_disk.bench.models import Job
+from offload_disk.bench.modes import RESIDENT, RESIDENT_HUGE
+from offload_disk.bench.report import Report, Samples, progress, rounds
+from offload_disk.bench.runner import Mode, Runner, Sample, Setup
+from offload_disk.bench.worker import Worker
 from offload_disk.errors import OffloadError
 from offload_disk.plan import format_size
+
+START, COLD, WARM = "start", "cold", "warm"
 
 
 class Case(NamedTuple):
     mode: Mode
-    tokens: int
-    cold: bool
+    job: Job
+    kind: str = START
 
 
 class Race:
-    def __init__(self, setup: Setup, report: Report) -> None:
-        self.setup, self.report = setup, report
-        self.starts: dict[Mode, list[Start]] = defaultdict(list)
-        self.turns: dict[Case, list[Sample]] = {}
-        self.speeds: dict[str, list[float]] = defaultdict(list)
-        self.beside_reader: dict[int, list[floor.SideBySide]] = defaultdict(list)  # by token count
-        self.plain_digests: dict[int, dict[int, str]] = defaultdict(dict)  # by token count and step number
-        self.workers: dict[Mode, Worker[Runner]] = {}
+    """At its end it reports the disk's speed, whether the bits were right, and any cache that was not as claimed."""
+
+    def __init__(self, setup: Setup, report: Report, runner: type[Runner] = Runner) -> None:
+        self.setup, self.report, self._runner = setup, report, runner
+        self.samples: dict[Case, list[Sample]] = {}
+        self.workers: dict[Mode, Worker] = {}
+        self.beside_reader: dict[Job, list[floor.SideBySide]] = defaultdict(list)
+        self._speeds: dict[str, list[float]] = defaultdict(list)
+        self._plain_digests: dict[Job, str] = {}
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        for worker in self.workers.values():
-            worker.close()
-
-    def enter(self, mode: Mode, tokens: int, stay: bool = True) -> None:
-        """Start `mode` in a fresh process and an empty folder, and take it to its first output."""
-        folder = self.setup.scratch / mode.name
-        folder.mkdir()
-        worker = self.workers[mode] = Worker(mode.name, Runner, self.setup, mode, folder)
+    def __exit__(self, failure: object, *details: object) -> None:
         try:
-            start = worker.call(Runner.start, tokens)
-        except OffloadError as error:
-            return self._drop_out(mode, error)
-        self.starts[mode].append(start)
-        progress(f"{mode.name}: first output after {start.first_output_seconds:.3g} s")
-        if stay:
-            machine.sync(machine.files_in(folder))  # or the kernel would write them during another mode's turn
-        else:
-            self.leave(mode)
+            if not failure:
+                self._conclude()
+        finally:
+            for mode in list(self.workers):
+                self.leave(mode)
+
+    def open(self, mode: Mode) -> Worker:
+        """A fresh process for `mode`."""
+        (folder := self.setup.scratch / mode.name).mkdir(exist_ok=True)
+        self.workers[mode] = self._runner.in_worker(self.setup, mode, folder)
+        return self.workers[mode]
+
+    def enter(self, mode: Mode, job: Job, cold: bool = False) -> None:
+        """Take a fresh process to its first output, with other inputs than this mode's last start had."""
+        self.open(mode)
+        case = Case(mode, job)
+        self.take(case, Runner.once, job._replace(seed=-len(self.samples.get(case, ()))), cold)
 
     def leave(self, mode: Mode) -> None:
-        self.workers.pop(mode).close()
-        shutil.rmtree(self.setup.scratch / mode.name)
+        """A compressed copy is kept, as a user's is. The peers write their files at every start."""
+        if worker := self.workers.pop(mode, None):
+            worker.close()
+            if mode.is_peer:
+                shutil.rmtree(self.setup.scratch / mode.name)
 
-    def run(self, modes: Sequence[Mode], token_counts: Sequence[int], *, cold: bool, with_floor: bool = False) -> None:
+    def take(self, case: Case, method: Callable[..., Sample], *arguments: Any) -> None:
+        """Add a sample. A peer that fails gets a note and leaves."""
+        mode = case.mode
+        if mode not in self.workers:
+            return
+        try:
+            sample = self.workers[mode].call(method, *arguments)
+        except OffloadError as error:
+            if not mode.is_peer:
+                raise
+            self.report.note(str(error))
+            return self.leave(mode)
+        self.samples.setdefault(case, []).append(sample)
+        if mode == RESIDENT:
+            self._plain_digests |= sample.digests
+        progress(f"  {mode.name}, {case.kind}: {sample.seconds:.3g} s, read {format_size(round(sample.disk_bytes))}")
+
+    def run_starts(self, modes: Sequence[Mode], job: Job) -> None:
+        for mode in rounds(modes, self.setup.repeats):
+            self.enter(mode, job, cold=True)
+            self.leave(mode)
+
+    def run_turns(self, modes: Sequence[Mode], jobs: Sequence[Job], kind: str, with_floor: bool = False) -> None:
         for number in range(self.setup.repeats):
-            progress(f"round {number + 1} of {self.setup.repeats}, {'cold' if cold else 'warm'} cache")
             if with_floor:
                 self.measure_floor()
-            for tokens in token_counts:
+            for job in jobs:
+                progress(f"round {number + 1} of {self.setup.repeats}, {job.tokens} tokens")
                 for mode in modes[:: -1 if number % 2 else 1]:
-                    if mode in self.workers:
-                        self._take_turn(Case(mode, tokens, cold and mode.offloads))
+                    self.take(Case(mode, job, kind if mode.offloads else WARM), Runner.turn, job, kind == COLD)
                 if with_floor:
-                    self.measure_beside_reader(tokens)
-
-    def measure_beside_reader(self, tokens: int) -> None:
-        if worker := self.workers.get(RESIDENT_HUGE) or self.workers.get(RESIDENT):
-            both = floor.side_by_side(self.setup.shards, lambda: worker.call(Runner.turn, tokens, False).seconds)
-            self.beside_reader[tokens].append(both)
-            progress(f"  resident beside a reader: {both.step_seconds:.3g} s, {both.disk_speed / 1e9:.3g} GB/s")
-
-    def least_step_beside_reader(self, tokens: int, nbytes: float) -> float | None:
-        """What a resident step and a plain read of `nbytes` take together, where they slow each other."""
-        speed, resident, rounds = self.disk_speed(), self.resident_seconds(tokens), self.beside_reader[tokens]
-        if not (speed and resident and rounds):
-            return None
-        both = floor.SideBySide(*map(median, zip(*rounds, strict=True)))
-        return both.least_step(nbytes, alone=floor.SideBySide(speed, resident))
+                    self.measure_beside_reader(job)
 
     def measure_floor(self) -> None:
-        for reader, measure in (("fio", floor.fio_read_speed), ("direct reads", floor.direct_read_speed)):
+        for reader, measure in (("fio", floor.fio_pass), ("direct reads", floor.direct_read_speed)):
             if speed := measure(self.setup.shards):
-                self.speeds[reader].append(speed)
-                progress(f"  {reader}: {speed / 1e9:.3g} GB/s")
+                self._speeds[reader].append(speed)
 
-    def complete_plain_digests(self) -> None:
-        """Modes take different numbers of steps. Have the plain model take those that only the others have taken."""
-        for case, turns in self.turns.items():
-            plain = self.plain_digests.get(case.tokens)
-            if plain and (missing := {number for turn in turns for number in turn.digests} - plain.keys()):
-                if RESIDENT not in self.workers:
-                    self.enter(RESIDENT, case.tokens)
-                plain |= self.workers[RESIDENT].call(Runner.digests, case.tokens, missing)
+    def measure_beside_reader(self, job: Job, method: Callable[..., Sample] = Runner.turn) -> None:
+        if worker := self.workers.get(RESIDENT_HUGE) or self.workers.get(RESIDENT):
+            both = floor.side_by_side(self.setup.shards, lambda: worker.call(method, job, False).seconds)
+            self.beside_reader[job].append(both)
+
+    def least_beside_reader(self, job: Job, nbytes: float, kind: str = WARM) -> float | None:
+        """What the resident model and a plain read of `nbytes` take together, where they slow each other."""
+        speed, resident = self.disk_speed(), self.resident_seconds(job, kind)
+        if not (speed and resident and self.beside_reader[job]):
+            return None
+        both = floor.SideBySide(*map(median, zip(*self.beside_reader[job], strict=True)))
+        return both.least_step(nbytes, alone=floor.SideBySide(speed, resident))
 
     def disk_speed(self) -> float | None:
-        return max(map(median, self.speeds.values()), default=None)
+        return max(map(median, self._speeds.values()), default=None)
 
-    def median(self, case: Case, figure: str = "seconds") -> float | None:
-        turns = self.turns.get(case)
-        return median(getattr(turn, figure) for turn in turns) if turns else None
-
-    def resident_seconds(self, tokens: int) -> float | None:
-        both = (self.median(Case(mode, tokens, False)) for mode in (RESIDENT, RESIDENT_HUGE))
+    def resident_seconds(self, job: Job, kind: str = WARM) -> float | None:
+        both = (self.median(Case(mode, job, kind)) for mode in (RESIDENT, RESIDENT_HUGE))
         return min(filter(None, both), default=None)
 
-    def step_bytes(self) -> int:
-        """The weights that one step goes through."""
-        model = self.setup.model
-        return sum(model.uses(c.name) * machine.size_of(self.setup.checkpoint / c.name) for c in model.components)
+    def figures(self, case: Case, figure: str = "seconds") -> Samples | None:
+        return Samples([getattr(each, figure) for each in self.samples[case]]) if case in self.samples else None
 
-    def same_bits(self, case: Case) -> bool | None:
-        """Whether every output equals the plain model's. None if that one did not run."""
-        plain = self.plain_digests.get(case.tokens)
-        return all(turn.digests.items() <= plain.items() for turn in self.turns[case]) if plain else None
+    def median(self, case: Case, figure: str = "seconds") -> float | None:
+        return figures.median if (figures := self.figures(case, figure)) else None
 
-    def row(self, case: Case) -> dict[str, Any]:
-        turns = self.turns[case]
+    def row(self, case: Case, timed: str = "step") -> dict[str, Any]:
         return {
-            "tokens": case.tokens,
-            "cache": ("cold" if case.cold else "warm") if case.mode.offloads else None,
             "mode": case.mode.name,
-            "step_seconds": Samples([turn.seconds for turn in turns]),
+            f"{timed}_seconds": self.figures(case),
             "read_bytes": self.median(case, "disk_bytes"),
-            "peak_rss_bytes": turns[-1].peak_rss_bytes,
-            "same_bits": self.same_bits(case),
+            "peak_rss_bytes": max(sample.peak_rss_bytes for sample in self.samples[case]),
+            "same_bits": self._has_same_bits(case),
         }
 
-    def conclude(self) -> None:
-        """Report the disk's speed, whether the bits were right, and any case whose cache was not as claimed."""
-        self.report.tables["disk"] = [
-            {"reader": reader, "speed": Samples(speeds)} for reader, speeds in self.speeds.items()
-        ]
-        compared = []
-        for case in self.turns:
-            if case.mode.offloads and not case.mode.is_peer and (same := self.same_bits(case)) is not None:
-                compared.append(same)
+    def _has_same_bits(self, case: Case) -> bool | None:
+        """Whether every output equals the plain model's. None if that one did not run."""
+        plain = self._plain_digests.items()
+        return all(sample.digests.items() <= plain for sample in self.samples[case]) if plain else None
+
+    def _conclude(self) -> None:
+        # Modes take different numbers of steps. The plain model takes those that only the others have taken.
+        jobs = {job for samples in self.samples.values() for sample in samples for job in sample.digests}
+        if self._plain_digests and (missing := jobs - self._plain_digests.keys()):
+            if RESIDENT not in self.workers:
+                self.enter(RESIDENT, next(iter(missing)))
+            self._plain_digests |= self.workers[RESIDENT].call(self._runner.digests, missing)
+        if self._speeds:
+            self.report.tables["disk"] = [{"reader": key, "speed": Samples(each)} for key, each in self._speeds.items()]
+        for case in self.samples:
+            if case.mode.offloads and not case.mode.is_peer and self.report.same_bits is not False:
+                self.report.same_bits = self._has_same_bits(case)
             self._check_cache(case)
-        if compared:
-            self.report.same_bits = all(compared)
-
-    def _take_turn(self, case: Case) -> None:
-        mode = case.mode
-        try:
-            turn = self.workers[mode].call(Runner.turn, case.tokens, case.cold)
-        except OffloadError as error:
-            return self._drop_out(mode, error)
-        self.turns.setdefault(case, []).append(turn)
-        if mode is RESIDENT:
-            self.plain_digests[case.tokens] |= turn.digests
-        progress(f"  {mode.name}, {case.tokens} tokens: {turn.seconds:.3g} s, read {format_size(turn.disk_bytes)}")
-
-    def _drop_out(self, mode: Mode, error: OffloadError) -> None:
-        if not mode.is_peer:
-            raise error
-        self.report.note(str(error))
-        self.leave(mode)
 
     def _check_cache(self, case: Case) -> None:
-        mode, turns = case.mode, self.turns[case]
-        expected = min(self.setup.model_bytes, turns[0].streamed_bytes if not mode.is_peer else self.step_bytes())
+        name, samples, model_bytes = case.mode.name, self.samples[case], self.setup.model_bytes
+        expected = model_bytes if case.mode.is_peer else min(model_bytes, samples[0].streamed_bytes)
         # A pipeline's step leaves out the VAE's encoder and most rows of the embedding table.
-        if case.cold and min(turn.disk_bytes for turn in turns) < 0.7 * expected:
-            self.report.note(f"{mode.name} may not have run cold: the kernel counted too few reads from the disk.")
-        if not case.cold and max(turn.disk_bytes for turn in turns) > 0.1 * self.setup.model_bytes:
-            self.report.note(f"{mode.name} read from the disk in a turn that should have been served from RAM.")
+        if case.kind == COLD and min(sample.disk_bytes for sample in samples) < 0.7 * expected:
+            self.report.note(f"{name} may not have run cold: the kernel counted too few reads from the disk.")
+        if case.kind == WARM and max(sample.disk_bytes for sample in samples) > 0.1 * model_bytes:
+            self.report.note(f"{name} read from the disk in a turn that should have been served from RAM.")

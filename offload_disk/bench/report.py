@@ -2,9 +2,10 @@
 
 import json
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from statistics import median
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from rich import box
 from rich.console import Console
@@ -12,6 +13,7 @@ from rich.table import Table
 
 from offload_disk.plan import format_size
 
+T = TypeVar("T")
 Unit = Literal["ratio", "share", "seconds", "bytes", "count", "speed"]
 
 
@@ -35,7 +37,7 @@ class Target:
 
 @dataclass
 class Report:
-    """A column's unit is the last word of its key: seconds, bytes, or speed in bytes per second."""
+    """A column's unit is the last word of its key: ratio, seconds, bytes, or speed in bytes per second."""
 
     benchmark: str
     model: dict[str, Any]
@@ -45,27 +47,28 @@ class Report:
     same_bits: bool | None = None  # of offload-disk's outputs and the plain model's; None if they were not compared
     notes: list[str] = field(default_factory=list)
 
-    def at_most(self, case: str, value: float, limit: float, unit: Unit = "ratio") -> None:
-        self.targets.append(Target(case, value, _format(value, unit), f"<= {_format(limit, unit)}", value <= limit))
+    def at_most(self, case: str, value: float | None, limit: float, unit: Unit = "ratio") -> None:
+        """A value that was not measured is left out."""
+        if value is not None:
+            self.targets.append(Target(case, value, _format(value, unit), f"<= {_format(limit, unit)}", value <= limit))
 
-    def at_least(self, case: str, value: float, limit: float, unit: Unit = "ratio") -> None:
-        self.targets.append(Target(case, value, _format(value, unit), f">= {_format(limit, unit)}", value >= limit))
+    def at_least(self, case: str, value: float | None, limit: float, unit: Unit = "ratio") -> None:
+        if value is not None:
+            self.targets.append(Target(case, value, _format(value, unit), f">= {_format(limit, unit)}", value >= limit))
 
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
             progress(f"note: {text}")
 
-    def as_json(self) -> str:
-        return json.dumps(asdict(self), indent=2)
-
-    def show(self, stderr: bool) -> None:
-        console = Console(stderr=stderr, markup=False, highlight=False)
+    def show(self, as_json: bool) -> None:
+        console = Console(stderr=as_json, markup=False, highlight=False)
         if not console.is_terminal:
             console.width = 120
         model, machine = self.model, self.machine
+        size = f" ({format_size(model['bytes'])})" if model["bytes"] else ""
         console.print(
-            f"{model['name']} ({format_size(model['bytes'])}) on {machine['device']}; {machine['processor']}, "
+            f"{model['name']}{size} on {machine['device']}; {machine['processor']}, "
             f"{machine['threads']} threads, {format_size(machine['memory_bytes'])} of RAM, {machine['drive']}"
         )
         targets = [{"case": t.case, "measured": t.measured, "target": t.target, "met": t.met} for t in self.targets]
@@ -76,7 +79,18 @@ class Report:
             if rows:
                 console.print(_table(title, rows))
         for note in self.notes:
-            console.print(note)
+            console.print(note, soft_wrap=True)
+        if as_json:
+            print(json.dumps(asdict(self), indent=2))
+
+
+def ratio(value: float | None, base: float | None) -> float | None:
+    return value / base if value and base else None
+
+
+def rounds(contestants: Sequence[T], repeats: int) -> list[T]:
+    """The order reverses every round, so that a machine whose speed drifts treats them alike."""
+    return [each for number in range(repeats) for each in contestants[:: -1 if number % 2 else 1]]
 
 
 def progress(text: str) -> None:

@@ -1,160 +1,148 @@
 """`bench`: a step of offload-disk beside its peers and between its two limits, the disk and the compute."""
 
-from collections.abc import Collection
+from collections.abc import Callable
 from functools import cache
 from statistics import median
 
-from offload_disk.bench.choices import FLOOR
+from offload_disk.bench import peers
+from offload_disk.bench.choices import FEWEST_TOKENS, FLOOR, StepChoices
 from offload_disk.bench.codec import measure_codec
-from offload_disk.bench.modes import (
-    ACCELERATE,
-    DIFFUSERS,
-    OURS,
-    OURS_COMPRESSED,
-    OURS_LEAF,
-    RESIDENT,
-    RESIDENT_HUGE,
-    Mode,
-    Runner,
-)
-from offload_disk.bench.race import Case, Race
-from offload_disk.bench.report import Report, Samples, progress
-from offload_disk.bench.tokens import FEWEST, Loads, tokens_for
-from offload_disk.bench.worker import Setup
+from offload_disk.bench.models import Job
+from offload_disk.bench.modes import DIFFUSERS, OURS, OURS_COMPRESSED, OURS_LEAF, RESIDENT, RESIDENT_HUGE
+from offload_disk.bench.race import COLD, WARM, Case, Race
+from offload_disk.bench.report import Report, progress, ratio
+from offload_disk.bench.runner import Mode, Runner, Setup
 
-# diffusers starts last because it leaves the checkpoint in the page cache, where the resident copy wants it.
-OFFLOADING = (OURS, OURS_LEAF, OURS_COMPRESSED, ACCELERATE, DIFFUSERS)
+_MOST_TOKENS = 16384
 
 
-def compare_steps(
-    setup: Setup, report: Report, modes: Collection[str], loads: Loads, caches: Collection[str], starts: int
-) -> None:
-    offloading = [mode for mode in OFFLOADING if mode.name in modes]
-    # Mapped weights cannot be dropped from the page cache, so on the CPU the plain model joins after the cold rounds.
-    unmapped, mapped = ([RESIDENT_HUGE], [RESIDENT]) if setup.device.type == "cpu" else ([RESIDENT], [])
-    if RESIDENT.name not in modes:
-        unmapped, mapped = [], []
-    first = setup.model.fit(min(loads.counts, default=FEWEST))
+def compare_steps(setup: Setup, report: Report, choices: StepChoices, starts: int) -> None:
+    def chosen(*modes: Mode) -> tuple[Mode, ...]:
+        return tuple(mode for mode in modes if mode.name in choices.modes)
+
+    # diffusers starts last because it leaves the checkpoint in the page cache, where the resident copy wants it.
+    from_disk = [*chosen(OURS, OURS_LEAF, OURS_COMPRESSED), *peers.available(setup, report, chosen(*peers.FROM_DISK))]
+    # Mapped weights cannot be dropped from the page cache, so the modes that have some join after the cold rounds.
+    unmapped, mapped = list(chosen(RESIDENT)), peers.available(setup, report, chosen(*peers.FROM_RAM))
+    if unmapped and setup.device.type == "cpu":
+        unmapped, mapped = [RESIDENT_HUGE], [RESIDENT]
+    first = Job(setup.model.fit(min(choices.token_counts, default=FEWEST_TOKENS)))
 
     with Race(setup, report) as race:
-        for mode in [mode for mode in (OURS, DIFFUSERS) if mode in offloading] * (starts - 1):
-            race.enter(mode, first, stay=False)
-        for mode in offloading + unmapped:
+        for mode in chosen(OURS, DIFFUSERS) * (starts - 1):
             race.enter(mode, first)
-        found = _find_tokens(race, unmapped[0], loads.multiples) if loads.multiples else []
-        token_counts = sorted({setup.model.fit(tokens) for tokens in loads.counts + found})
+            race.leave(mode)
+        for mode in from_disk + unmapped:
+            race.enter(mode, first)
+        found = _find_tokens(race, unmapped[0], choices.multiples) if choices.multiples else []
+        jobs = sorted({Job(setup.model.fit(tokens)) for tokens in choices.token_counts + found})
 
-        race.run(offloading * ("cold" in caches) + unmapped, token_counts, cold=True, with_floor=FLOOR in modes)
+        race.run_turns(from_disk * (COLD in choices.caches) + unmapped, jobs, COLD, with_floor=FLOOR in choices.modes)
         for mode in unmapped:
             race.leave(mode)  # the page cache needs its RAM
         for mode in mapped:
             race.enter(mode, first)
-        if warm := [mode for mode in offloading if mode is not OURS_LEAF] * ("warm" in caches) + mapped:
-            race.run(warm, token_counts, cold=False)
-        race.complete_plain_digests()
+        if warm := [mode for mode in from_disk if mode is not OURS_LEAF] * (WARM in choices.caches) + mapped:
+            race.run_turns(warm, jobs, WARM)
 
-    race.conclude()
-    _report_starts(race, offloading)
-    report.tables["steps"] = [race.row(case) for case in sorted(race.turns, key=lambda c: (c.tokens, not c.cold))]
+    _report_starts(race, [Case(mode, first) for mode in from_disk])
+    turns = sorted((case for case in race.samples if case.kind in (COLD, WARM)), key=lambda case: case[1:])
+    report.tables["steps"] = [
+        {"tokens": case.job.tokens, "cache": case.kind if case.mode.offloads else None} | race.row(case)
+        for case in turns
+    ]
     report.tables["limits"] = []
-    for tokens in token_counts:
-        _report_limits(race, tokens)
-        _report_rivals(race, tokens)
-    _report_overheads(race, token_counts)
-    if OURS_COMPRESSED in offloading:
-        _report_compression(race, token_counts[0])
+    for job in jobs:
+        _report_limits(race, job)
+        for label, mode, other, kind, target in (
+            ("leaf level / block level", OURS_LEAF, OURS, COLD, 1.10),
+            ("warm step / diffusers' warm step", OURS, DIFFUSERS, WARM, 1.0),
+        ):
+            times = (race.median(Case(each, job, kind)) for each in (mode, other))
+            report.at_most(f"{label}, {job.tokens} tokens", ratio(*times), target)
+    if ours := [sample for job in jobs for sample in race.samples.get(Case(OURS, job, COLD), [])]:
+        peak = max(sample.peak_rss_bytes for sample in ours)
+        report.at_most("peak RSS above the imports / model", peak / setup.model_bytes, 0.30, "share")
+        report.at_most("hook time per block", median(sample.hook_seconds for sample in ours), 200e-6, "seconds")
+    if OURS_COMPRESSED in from_disk:
+        _report_compression(race, first, jobs[0])
+
+
+def tokens_for(goal: float, seconds_at: Callable[[int], float]) -> int:
+    """About as many tokens as make a step take `goal` seconds.
+
+    Long steps are what makes the benchmark slow, so this extrapolates from steps of half that length or less.
+    """
+    few, many = FEWEST_TOKENS, 8 * FEWEST_TOKENS
+    if seconds_at(few) >= goal:
+        return few
+    while many < _MOST_TOKENS and (seconds_at(many) < goal / 3 or seconds_at(many) < 1.5 * seconds_at(few)):
+        many *= 2
+    few = max(few, many // 4)
+    slope = (seconds_at(many) - seconds_at(few)) / (many - few)
+    if slope <= 0:
+        return many
+    return min(_MOST_TOKENS, max(FEWEST_TOKENS, round(many + (goal - seconds_at(many)) / slope)))
 
 
 def _find_tokens(race: Race, resident: Mode, multiples: list[float]) -> list[int]:
     @cache
     def seconds_at(tokens: int) -> float:
-        return race.workers[resident].call(Runner.turn, race.setup.model.fit(tokens), False).seconds
+        return race.workers[resident].call(Runner.turn, Job(race.setup.model.fit(tokens)), False).seconds
 
     progress("finding token counts for this disk and this device")
     race.measure_floor()
-    speed = race.disk_speed()
-    assert speed is not None
-    return [tokens_for(multiple * race.step_bytes() / speed, seconds_at) for multiple in multiples]
+    floor = ratio(race.setup.call_bytes, race.disk_speed()) or 0
+    return [tokens_for(multiple * floor, seconds_at) for multiple in multiples]
 
 
-def _report_starts(race: Race, modes: list[Mode]) -> None:
-    report = race.report
+def _report_starts(race: Race, cases: list[Case]) -> None:
+    report, starts = race.report, {case.mode: case for case in cases if case in race.samples}
     report.tables["starts"] = [
         {
             "mode": mode.name,
-            "enable_seconds": Samples([start.enable_seconds for start in starts]),
-            "first_output_seconds": Samples([start.first_output_seconds for start in starts]),
-            "written_bytes": max(start.written_bytes for start in starts),
+            "enable_seconds": race.figures(case, "enable_seconds"),
+            "first_output_seconds": race.figures(case),
+            "written_bytes": race.samples[case][-1].written_bytes,
         }
-        for mode in modes
-        if (starts := race.starts[mode])
+        for mode, case in starts.items()
     ]
-    if ours := race.starts[OURS]:
-        report.at_most("written when enabling", max(start.written_bytes for start in ours), 0, "bytes")
-        report.at_most("time to enable", median(start.enable_seconds for start in ours), 1, "seconds")
-        if theirs := race.starts[DIFFUSERS]:
-            slow, fast = (median(start.first_output_seconds for start in starts) for starts in (theirs, ours))
-            report.at_least("cold start to first output, diffusers / ours", slow / fast, 3)
+    if ours := starts.get(OURS):
+        report.at_most("written when enabling", race.samples[ours][-1].written_bytes, 0, "bytes")
+        report.at_most("time to enable", race.median(ours, "enable_seconds"), 1, "seconds")
+        theirs = race.median(ours._replace(mode=DIFFUSERS))
+        report.at_least("cold start to first output, diffusers / ours", ratio(theirs, race.median(ours)), 3)
 
 
-def _report_limits(race: Race, tokens: int) -> None:
-    speed, resident = race.disk_speed(), race.resident_seconds(tokens)
+def _report_limits(race: Race, job: Job) -> None:
+    report, speed, resident, ours = race.report, race.disk_speed(), race.resident_seconds(job), Case(OURS, job, COLD)
     if not speed or not resident:
         return
-    ours = Case(OURS, tokens, True)
     # Weights that we keep in memory must not raise the floor, and neither must bytes that we read twice.
-    nbytes = min(race.step_bytes(), race.median(ours, "streamed_bytes") or race.step_bytes())
-    floor, both = nbytes / speed, race.least_step_beside_reader(tokens, nbytes)
+    nbytes = min(race.setup.call_bytes, race.median(ours, "streamed_bytes") or race.setup.call_bytes)
+    floor, both = nbytes / speed, race.least_beside_reader(job, nbytes)
     if floor >= 2 * resident:
         regime, limit, target = "disk-bound", "floor", 1.03
     elif resident >= 2 * floor:
         regime, limit, target = "compute-bound", "resident", 1.03
     else:
         regime, limit, target = "balanced", "the larger limit", 1.10
-    row = {
-        "tokens": tokens,
-        "floor_seconds": floor,
-        "resident_seconds": resident,
-        "side_by_side_seconds": both,
-        "regime": regime,
-    }
-    race.report.tables["limits"].append(row)
-    if tokens <= race.setup.model.fit(FEWEST) and regime != "disk-bound":
-        race.report.note(f"This disk is too fast to bind a step, even at {tokens} tokens.")
-    if seconds := race.median(ours):
-        race.report.at_most(f"{regime} step / {limit}, {tokens} tokens", seconds / max(floor, resident), target)
-        if both:
-            race.report.at_most(f"{regime} step / resident beside a reader, {tokens} tokens", seconds / both, target)
+    limits = {"floor_seconds": floor, "resident_seconds": resident, "side_by_side_seconds": both}
+    report.tables["limits"].append({"tokens": job.tokens, **limits, "regime": regime})
+    if job.tokens <= race.setup.model.fit(FEWEST_TOKENS) and regime != "disk-bound":
+        report.note(f"This disk is too fast to bind a step, even at {job.tokens} tokens.")
+    for name, least, most in ((limit, max(floor, resident), target), ("resident beside a reader", both, 1.05)):
+        report.at_most(f"{regime} step / {name}, {job.tokens} tokens", ratio(race.median(ours), least), most)
 
 
-def _report_rivals(race: Race, tokens: int) -> None:
-    for label, mode, other, cold, target in (
-        ("leaf level / block level", OURS_LEAF, OURS, True, 1.10),
-        ("warm step / diffusers' warm step", OURS, DIFFUSERS, False, 1.0),
-    ):
-        seconds, others = (race.median(Case(m, tokens, cold)) for m in (mode, other))
-        if seconds and others:
-            race.report.at_most(f"{label}, {tokens} tokens", seconds / others, target)
-
-
-def _report_compression(race: Race, tokens: int) -> None:
-    report, setup, case, speed = race.report, race.setup, Case(OURS_COMPRESSED, tokens, True), race.disk_speed()
-    if read := race.median(case, "disk_bytes"):
-        report.at_most("read in a compressed step / model", read / race.step_bytes(), 0.73)
-    if speed and (seconds := race.median(case)):
-        floor, resident = race.step_bytes() / speed, race.resident_seconds(tokens)
-        if resident is None or floor >= 2 * resident:
-            report.at_most(f"compressed step / uncompressed floor, {tokens} tokens", seconds / floor, 0.78)
-        else:
-            report.note("This disk is too fast to bind a compressed step, so its time has no target.")
-    compressing = setup.model_bytes / race.starts[OURS_COMPRESSED][0].enable_seconds
+def _report_compression(race: Race, first: Job, job: Job) -> None:
+    report, setup, case, speed = race.report, race.setup, Case(OURS_COMPRESSED, job, COLD), race.disk_speed()
+    report.at_most("read in a compressed step / model", ratio(race.median(case, "disk_bytes"), setup.call_bytes), 0.73)
+    floor = ratio(setup.call_bytes, speed)
+    if floor and floor < 2 * (race.resident_seconds(job) or 0):
+        report.note("This disk is too fast to bind a compressed step, so its time has no target.")
+    else:
+        report.at_most(f"compressed step / plain floor, {job.tokens} tokens", ratio(race.median(case), floor), 0.78)
+    compressing = ratio(setup.model_bytes, race.median(Case(OURS_COMPRESSED, first), "enable_seconds"))
     report.at_least("compressing, from file to file", compressing, min(1e9, speed or 1e9), "speed")
     measure_codec(report, setup.model.small, setup.repeats)
-
-
-def _report_overheads(race: Race, token_counts: list[int]) -> None:
-    turns = [turn for tokens in token_counts for turn in race.turns.get(Case(OURS, tokens, True), [])]
-    if turns:
-        peak = max(turn.peak_rss_bytes for turn in turns)
-        race.report.at_most("peak RSS above the imports / model", peak / race.setup.model_bytes, 0.30, "share")
-        race.report.at_most("hook time per block", median(turn.hook_seconds for turn in turns), 200e-6, "seconds")

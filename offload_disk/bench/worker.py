@@ -1,109 +1,76 @@
-"""An object in a process of its own, so that its memory is its own and no mode disturbs another."""
+"""An object in a process of its own, so that its memory is its own and its crash harms nothing else."""
 
-import gc
 import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from importlib import import_module
 from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import psutil
-import torch
 
-from offload_disk.bench import machine
-from offload_disk.bench.models import Model
 from offload_disk.errors import OffloadError
 
-T = TypeVar("T")
 R = TypeVar("R")
 
-# Every process has these before its first clock starts and its baseline of memory is taken.
-_IMPORTS = [
-    "accelerate",
-    "diffusers.hooks.group_offloading",
-    "diffusers.models.transformers.transformer_flux",
-    "diffusers.models.unets.unet_2d_condition",
-    "diffusers.pipelines.pixart_alpha.pipeline_pixart_sigma",
-    "diffusers.pipelines.flux.pipeline_flux",
-    "diffusers.pipelines.qwenimage.pipeline_qwenimage",
-    "diffusers.pipelines.wan.pipeline_wan",
-    "transformers.models.qwen2.modeling_qwen2",
-    "offload_disk.api",
-    __name__,
-]
 _SAMPLE_SECONDS = 0.005
 _GRACE_SECONDS = 1.0
 
 
-@dataclass(frozen=True)
-class Setup:
-    """What all processes of one run share."""
+class Worker:
+    """Holds `kind(*arguments)` in a new process, which sleeps between calls.
 
-    model: Model
-    device: torch.device
-    checkpoint: Path
-    scratch: Path  # removed when the run ends
-    repeats: int
+    With modules to `preload`, the process is a fork of a server that has imported them.
+    """
 
-    @property
-    def shards(self) -> list[Path]:
-        return sorted(self.checkpoint.rglob("*.safetensors"))
-
-    @property
-    def model_bytes(self) -> int:
-        return machine.size_of(self.checkpoint)
-
-
-class Worker(Generic[T]):
-    """Holds `kind(setup, *arguments)` in a new process, which sleeps between calls."""
-
-    def __init__(self, name: str, kind: Callable[..., T], setup: Setup, *arguments: Any) -> None:
+    def __init__(self, name: str, kind: Callable[..., object], *arguments: Any, preload: Sequence[str] = ()) -> None:
         self.name = name
-        # Forks of one server pay for the imports once. An accelerator's driver does not survive a fork.
-        context: Any = multiprocessing.get_context("forkserver" if setup.device.type == "cpu" else "spawn")
-        context.set_forkserver_preload(_IMPORTS)
+        context: Any = multiprocessing.get_context("forkserver" if preload else "spawn")
+        if preload:
+            context.set_forkserver_preload(list(preload))
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(
-            target=_serve, args=(theirs, dict(os.environ), kind, setup, arguments), daemon=True
-        )
-        self._process.start()
-        self.pid: int = self._process.pid
+        self._child = context.Process(target=_serve, args=(theirs, dict(os.environ)), daemon=True)
+        self._child.start()
         theirs.close()
+        self.process = psutil.Process(self._child.pid)
         try:
-            self._receive()
+            self.call(kind, *arguments)
         except BaseException:
             self.close()
             raise
 
-    def call(self, method: Callable[..., R], *arguments: Any) -> R:
-        self._send(method, arguments)
+    def call(self, function: Callable[..., R], *arguments: Any, seconds: float | None = None) -> R:
+        """Returns `function(the object, *arguments)`. After a `TimeoutError` the worker must be closed."""
+        self._send(function, arguments)
+        if not self._pipe.poll(seconds):
+            raise TimeoutError
         return self._receive()
 
-    def watch(self, method: Callable[..., R], *arguments: Any) -> tuple[R, int]:
+    def watch(self, function: Callable[..., R], *arguments: Any) -> tuple[R, int]:
         """Like `call`, and also the most anonymous memory that the process had meanwhile. It is sampled."""
-        self._send(method, arguments)
-        peak = self.anonymous_bytes()
+        self._send(function, arguments)
+        peak = 0
         while not self._pipe.poll(_SAMPLE_SECONDS):
             peak = max(peak, self.anonymous_bytes())
         return self._receive(), max(peak, self.anonymous_bytes())
 
     def anonymous_bytes(self) -> int:
         try:
-            return machine.anonymous_bytes(psutil.Process(self.pid))
+            memory = self.process.memory_info()
         except psutil.NoSuchProcess:
             return 0  # the next `_receive` reports its death
+        return memory.rss - memory.shared
 
     def close(self) -> None:
+        with suppress(psutil.NoSuchProcess):
+            for descendant in self.process.children(recursive=True):
+                descendant.kill()
         self._pipe.close()  # a worker that is not in the middle of a call sees this and leaves
-        self._process.join(_GRACE_SECONDS)
-        self._process.kill()
-        self._process.join()
+        self._child.join(_GRACE_SECONDS)
+        self._child.kill()
+        self._child.join()
 
     def __enter__(self) -> Self:
         return self
@@ -111,52 +78,39 @@ class Worker(Generic[T]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _send(self, method: Callable[..., Any], arguments: tuple) -> None:
+    def _send(self, function: Callable[..., Any], arguments: tuple) -> None:
         with suppress(ConnectionError):  # the next `_receive` reports its death
-            self._pipe.send((method, arguments))
+            self._pipe.send((function, arguments))
 
     def _receive(self) -> Any:
         try:
             result, failure = self._pipe.recv()
         except (EOFError, ConnectionError):
-            self._process.join()
-            code = self._process.exitcode
-            hint = " It may have run out of memory: try --small." if code == -signal.SIGKILL else ""
+            self._child.join()
+            code = self._child.exitcode
+            hint = " It may have run out of memory: try --small." if code == -9 else ""
             raise OffloadError(f"The process of {self.name} ended with exit code {code}.{hint}") from None
         if failure:
             raise OffloadError(f"{self.name} failed with {failure}")
         return result
 
 
-def _serve(pipe: Connection, environment: dict[str, str], kind: Any, setup: Setup, arguments: tuple) -> None:
+def _serve(pipe: Connection, environment: dict[str, str]) -> None:
+    """The first call makes the object that the later ones are given."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us
     os.environ.update(environment)  # a fork has the server's, which is as old as the server
     os.dup2(2, 1)  # standard output is for the report alone
     sys.stdout = sys.stderr
-    try:
-        _warm_up(setup.device)
-        held = kind(setup, *arguments)
-        pipe.send((None, None))
-        while True:
-            method, arguments = pipe.recv()
-            pipe.send((method(held, *arguments), None))
-    except (EOFError, ConnectionError):
-        pass
-    except Exception as error:
-        pipe.send((None, f"{type(error).__name__}: {error}"))
-
-
-def _warm_up(device: torch.device) -> None:
-    """Pay what every mode pays once, whatever its weights: imports, thread pools and the device's context."""
-    for name in _IMPORTS:
-        import_module(name)
-    for library in ("diffusers", "transformers"):
-        logging = import_module(f"{library}.utils.logging")
-        logging.disable_progress_bar()
-        logging.set_verbosity_error()
-    if device.index is not None and device.type != "cpu":
-        torch.accelerator.set_device_index(device.index)
-    square = torch.ones(256, 256, device=device)
-    (square @ square).cpu()
-    torch.set_grad_enabled(False)
-    gc.freeze()  # a collection would write to every imported object, and a fork pays a page fault for each page
+    held = None
+    while True:
+        try:
+            function, arguments = pipe.recv()
+            if held is None:
+                held = function(*arguments)
+                pipe.send((None, None))
+            else:
+                pipe.send((function(held, *arguments), None))
+        except (EOFError, ConnectionError):
+            return
+        except Exception as error:
+            pipe.send((None, f"{type(error).__name__}: {error}"))

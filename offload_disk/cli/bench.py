@@ -5,8 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from offload_disk.bench.choices import BUDGET_PERCENTS, CACHES, MODES
-from offload_disk.bench.tokens import FEWEST, TOKEN_LIMIT
+from offload_disk.bench.choices import BUDGET_PERCENTS, CACHES, FEWEST_TOKENS, MODES, TOKEN_LIMIT, parse_step_choices
 from offload_disk.errors import ArgumentError
 
 _Model = Annotated[
@@ -24,6 +23,7 @@ _Folder = Annotated[
         show_default="a temporary one in the cache folder",
     ),
 ]
+_Peers = Annotated[bool, typer.Option(help="Also run the other offloaders that can run here.")]
 _Json = Annotated[bool, typer.Option("--json", help="Print JSON, and move the tables to standard error.")]
 
 app = typer.Typer(name="bench", add_completion=False, rich_markup_mode=None)
@@ -55,15 +55,19 @@ def bench(
     folder: _Folder = None,
     as_json: _Json = False,
 ) -> None:
-    """Time a step beside diffusers, accelerate and the disk's floor."""
+    """Time a step beside the peers and the disk's floor."""
     if context.invoked_subcommand:
         sources = map(context.get_parameter_source, context.params)
         if any(source and source.name == "COMMANDLINE" for source in sources):
             raise ArgumentError(f"Put the options after `{context.invoked_subcommand}`.")
         return
+    choices = parse_step_choices(model, modes, cache, tokens)
+    from offload_disk.bench.models import MODELS
     from offload_disk.bench.runs import Run
+    from offload_disk.bench.steps import compare_steps
 
-    Run(model, small, device, repeats, folder, as_json).steps(tokens, modes, cache, starts)
+    copies = len(choices.modes & {"accelerate", "diffusers", "offload-disk-compressed"})
+    Run(small, device, repeats, folder, as_json).measure("steps", MODELS[model], copies, compare_steps, choices, starts)
 
 
 @app.command("budgets")
@@ -80,31 +84,65 @@ def bench_budgets(
             show_default=", ".join(map(str, BUDGET_PERCENTS)),
         ),
     ] = None,
-    tokens: _Tokens = FEWEST,
+    tokens: _Tokens = FEWEST_TOKENS,
     repeats: _Repeats = 3,
     folder: _Folder = None,
     as_json: _Json = False,
 ) -> None:
     """Time a step within several RAM budgets, beside the predicted time."""
+    from offload_disk.bench.budgets import compare_budgets
+    from offload_disk.bench.models import MODELS
     from offload_disk.bench.runs import Run
 
-    Run(model, small, device, repeats, folder, as_json).budgets(percent or BUDGET_PERCENTS, tokens)
+    run = Run(small, device, repeats, folder, as_json)
+    run.measure("budgets", MODELS[model], 0, compare_budgets, percent or BUDGET_PERCENTS, tokens)
 
 
 @app.command("generation")
 def bench_generation(
+    real: Annotated[
+        Literal["flux", "wan", "qwen-image"] | None,
+        typer.Option(help="This architecture at its published size, as on 8 GB of VRAM and 16 GB of RAM."),
+    ] = None,
     small: _Small = False,
-    device: _Device = "cpu",
-    tokens: _Tokens = 1,
-    peers: Annotated[bool, typer.Option(help="Also run diffusers' and accelerate's disk offloading.")] = True,
+    device: Annotated[str | None, typer.Option(help="Where to compute.", show_default="cpu; with --real, cuda")] = None,
+    tokens: Annotated[
+        int | None,
+        typer.Option(min=1, max=TOKEN_LIMIT, help="Image tokens in a step.", show_default="1; with --real, its own"),
+    ] = None,
+    peers: _Peers = True,
     repeats: _Repeats = 3,
     folder: _Folder = None,
     as_json: _Json = False,
 ) -> None:
-    """Time a whole guided generation from a cold start, beside the peers."""
+    """Time a whole generation from a cold start, beside the peers."""
+    from offload_disk.bench.generations import compare_generations
+    from offload_disk.bench.models import MODELS
+    from offload_disk.bench.pictures import compare_real, real_model
     from offload_disk.bench.runs import Run
 
-    Run("qwen-image", small, device, repeats, folder, as_json).generation(tokens, peers)
+    run = Run(small, device or ("cuda" if real and not small else "cpu"), repeats, folder, as_json)
+    if real:
+        run.measure("real", real_model(real, small, run.device), int(peers), compare_real, tokens, peers)
+    else:
+        run.measure("generation", MODELS["qwen-image"], 2, compare_generations, tokens or 1, peers)
+
+
+@app.command("pictures")
+def bench_pictures(
+    small: _Small = False,
+    tokens: _Tokens = 16,
+    peers: _Peers = True,
+    repeats: _Repeats = 3,
+    folder: _Folder = None,
+    as_json: _Json = False,
+) -> None:
+    """Count and time four-step pictures on the CPU: the first, one for a new prompt, and one for a new seed."""
+    from offload_disk.bench.pictures import NARROW_FLUX, compare_pictures
+    from offload_disk.bench.runs import Run
+
+    run = Run(small, "cpu", repeats, folder, as_json)
+    run.measure("pictures", NARROW_FLUX, int(peers), compare_pictures, tokens, peers)
 
 
 @app.command("savings")
@@ -124,9 +162,21 @@ def bench_savings(
     as_json: _Json = False,
 ) -> None:
     """Measure what reusing results and sharing reads save in a generation."""
+    from offload_disk.bench.generations import compare_savings
+    from offload_disk.bench.models import MODELS
     from offload_disk.bench.runs import Run
 
-    Run(f"{model}-denoiser", small, device, repeats, folder, as_json).savings(tokens, heavy_tokens)
+    run = Run(small, device, repeats, folder, as_json)
+    run.measure("savings", MODELS[f"{model}-denoiser"], 1, compare_savings, tokens, heavy_tokens)
+
+
+@app.command("accelerators")
+def bench_accelerators(small: _Small = False, folder: _Folder = None, as_json: _Json = False) -> None:
+    """Count a guided step's reads with compiled blocks, a step cache and a declared attention processor."""
+    from offload_disk.bench.accelerators import MODEL, compare_accelerators
+    from offload_disk.bench.runs import Run
+
+    Run(small, "cpu", 1, folder, as_json).measure("accelerators", MODEL, 0, compare_accelerators)
 
 
 @app.command("weights")
@@ -138,9 +188,11 @@ def bench_weights(
     as_json: _Json = False,
 ) -> None:
     """Measure spilling, updates, LoRA, load_state_dict and loading as bf16."""
+    from offload_disk.bench.models import MODELS
     from offload_disk.bench.runs import Run
+    from offload_disk.bench.weights import measure_weights
 
-    Run("flux", small, device, repeats, folder, as_json).weights()
+    Run(small, device, repeats, folder, as_json).measure("weights", MODELS["flux"], 2, measure_weights)
 
 
 @app.command("io")

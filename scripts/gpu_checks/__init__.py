@@ -1,1 +1,1 @@
-"""The parts of `scripts/check-gpu`. They use the public API alone. `catalogue.py` lists the checks."""
+"""The checks of `scripts/check-gpu`, on the benchmark's models and runners. `catalogue.py` lists them."""

@@ -14,7 +14,7 @@ if unknown := set(names) - set(known):
     sys.exit(f"--only takes any of {','.join(known)}, not {min(unknown)!r}.")
 os.environ.update(HF_HUB_OFFLINE="1", DIFFUSERS_VERBOSITY="error", TRANSFORMERS_VERBOSITY="error", TQDM_DISABLE="1")
 try:
-    chosen = [check for check in CHECKS if check.name in names]
+    chosen = [check for check in CHECKS if check.name in (*names, "machine")]
     sys.exit(0 if run_checks(chosen, device, Path(folder), Path(report), float(seconds)) else 1)
 except KeyboardInterrupt:
     sys.exit(130)

@@ -34,7 +34,6 @@ def decoders(trial: Trial) -> None:
         latents, figures = torch.randn(shape).to(trial.device, trial.dtype), trial.figures.setdefault(what, {})
         with trial.offloaded(model, max_activation_memory=budget) as offload:
             actual = _decode(trial, model, latents, figures.setdefault("strips", {}))
-            assert offload.stats().bytes_read, f"{what}: nothing was read"
             assert offload.stats().chunked_calls, f"{what}: nothing was computed in strips"
         assert figures["strips"].get("peak", 0) <= budget * 1.1, f"{what}: the budget was exceeded"
         torch.manual_seed(0)

@@ -12,6 +12,7 @@ class Check(NamedTuple):
 
 _HERE = "scripts.gpu_checks."
 CHECKS = (
+    Check("machine", _HERE + "commands:machine", 90),  # it pays for the imports, and is always run
     Check("same-bits", _HERE + "bits:tiers", 90),
     Check("limits", _HERE + "speed:limits", 90),
     Check("disk", _HERE + "speed:from_disk", 75),
@@ -34,6 +35,9 @@ CHECKS = (
     Check("compiled", _HERE + "bits:compiled", 100),
     Check("tests", _HERE + "commands:gpu_tests", 120),
     Check("doctor", _HERE + "commands:doctor", 50),  # it starts cuFile
+    Check("diffusers-leaf", _HERE + "speed:diffusers_leaf", 45),
+    Check("cache-dit", _HERE + "speed:cache_dit", 60),
+    Check("diffsynth", _HERE + "speed:diffsynth", 75),
     Check("gds", _HERE + "gds:steps", 100, alone=True),
     Check("gds-tests", _HERE + "gds:tests", 75, alone=True),
 )

@@ -1,11 +1,16 @@
-"""Checks that are other programs: the suite's GPU tests, and `offload-disk doctor`."""
+"""What the machine is, and checks that are other programs: the suite's GPU tests, and `offload-disk doctor`."""
 
 import json
 import subprocess
 import sys
 
+from offload_disk.bench.machine import describe
 from scripts.gpu_checks.environment import ROOT
 from scripts.gpu_checks.trial import Skipped, Trial
+
+
+def machine(trial: Trial) -> None:
+    trial.figures.update(describe(trial.device, trial.scratch))
 
 
 def gpu_tests(trial: Trial, selection: str = "not gds") -> None:

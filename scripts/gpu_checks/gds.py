@@ -7,13 +7,12 @@ import torch
 from offload_disk import OffloadError
 from offload_disk.io import File, open_engine
 from scripts.gpu_checks import bits, commands, speed
-from scripts.gpu_checks.models import load_flux, narrow_flux
 from scripts.gpu_checks.trial import Skipped, Trial
 
 
 def steps(trial: Trial) -> None:
     _probe(trial)
-    bits.compare_with_plain(trial, partial(load_flux, trial, narrow_flux(trial)), io_backend="gds")
+    bits.at_both_levels(trial, partial(bits.load_flux, trial), io_backend="gds")
     speed.from_disk(trial, io_backend="gds")
 
 

@@ -8,8 +8,7 @@ import diffusers
 import torch
 
 import offload_disk
-from scripts.gpu_checks.bits import compare, compare_with_plain, outputs_of
-from scripts.gpu_checks.models import load_flux, narrow_flux
+from scripts.gpu_checks.bits import at_both_levels, compare, load_flux, narrow_flux
 from scripts.gpu_checks.trial import Skipped, Trial
 
 
@@ -17,9 +16,9 @@ def gguf(trial: Trial) -> None:
     _need("gguf")
     from gguf import GGMLQuantizationType, GGUFWriter, quantize
 
-    folder, path, q8 = narrow_flux(trial), trial.scratch / "flux.gguf", GGMLQuantizationType.Q8_0
-    writer = GGUFWriter(path, "flux")
-    for name, weight in load_flux(trial, folder, dtype=torch.float32).state_dict().items():
+    folder, path = narrow_flux(trial).checkpoint / "transformer", trial.scratch / "flux.gguf"
+    writer, q8 = GGUFWriter(path, "flux"), GGMLQuantizationType.Q8_0
+    for name, weight in load_flux(trial, dtype=torch.float32).state_dict().items():
         if weight.ndim == 2:
             writer.add_tensor(name, quantize(weight.numpy(), q8), raw_dtype=q8)
         else:
@@ -33,7 +32,7 @@ def gguf(trial: Trial) -> None:
             str(path), config=str(folder), quantization_config=config, dtype=trial.dtype
         )
 
-    compare_with_plain(trial, load)
+    at_both_levels(trial, load)
 
 
 def torchao(trial: Trial) -> None:
@@ -41,13 +40,13 @@ def torchao(trial: Trial) -> None:
     from torchao.quantization import Int8WeightOnlyConfig
 
     config = diffusers.TorchAoConfig(Int8WeightOnlyConfig())
-    compare_with_plain(trial, partial(load_flux, trial, narrow_flux(trial), quantization_config=config))
+    at_both_levels(trial, partial(load_flux, trial, quantization_config=config))
 
 
 def quanto(trial: Trial) -> None:
     _need("optimum", "optimum.quanto")
     config = diffusers.QuantoConfig(weights_dtype="int8")
-    compare_with_plain(trial, partial(load_flux, trial, narrow_flux(trial), quantization_config=config))
+    at_both_levels(trial, partial(load_flux, trial, quantization_config=config))
 
 
 def nf4(trial: Trial) -> None:
@@ -63,15 +62,16 @@ def _bitsandbytes(trial: Trial, **settings: Any) -> None:
     _need("bitsandbytes")
     trial.need_gpu()  # diffusers insists on one
     saved, config, there = trial.scratch / "saved", diffusers.BitsAndBytesConfig(**settings), str(trial.device)
-    load_flux(trial, narrow_flux(trial), quantization_config=config, device_map=there).save_pretrained(saved)
+    load_flux(trial, quantization_config=config, device_map=there).save_pretrained(saved)
 
     def load() -> Any:
         with offload_disk.low_memory_loading(trial.scratch):
-            model = load_flux(trial, saved)
+            model = diffusers.FluxTransformer2DModel.from_pretrained(saved, dtype=trial.dtype)
         assert all(weight.is_cpu for weight in model.parameters()), "loading put weights on the GPU"
         return model
 
-    compare(trial, load, outputs_of(trial, load_flux(trial, saved, device_map=there)), "block_level")
+    plain = diffusers.FluxTransformer2DModel.from_pretrained(saved, dtype=trial.dtype, device_map=there)
+    compare(trial, load, {"block_level": {}}, plain)
 
 
 def _need(*modules: str) -> None:

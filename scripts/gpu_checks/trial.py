@@ -2,13 +2,21 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 import offload_disk
+from offload_disk.bench.checkpoint import provide_checkpoint
+from offload_disk.bench.models import MODELS, Model
+from offload_disk.bench.modes import RESIDENT
+from offload_disk.bench.runner import Mode, Runner, Setup
+
+FLUX_HEADS = 24
+
+R = TypeVar("R", bound=Runner)
 
 
 class Skipped(Exception):
@@ -18,7 +26,7 @@ class Skipped(Exception):
 @dataclass(frozen=True)
 class Trial:
     device: torch.device
-    kept: Path  # for checkpoints that several checks use
+    kept: Path  # for checkpoints, which several checks use
     scratch: Path  # removed after the check
     dtype: torch.dtype = torch.bfloat16
     figures: dict[str, Any] = field(default_factory=dict)  # they reach the report also if the check fails
@@ -31,6 +39,22 @@ class Trial:
     def need_gpu(self) -> None:
         if not self.on_gpu:
             raise Skipped("needs a GPU")
+
+    def setup(self, model: Model) -> Setup:
+        model = replace(model, small=not self.on_gpu, dtype=self.dtype)
+        return Setup(model, self.device, provide_checkpoint(model, self.kept), self.scratch)
+
+    def flux(self, heads: int = FLUX_HEADS, units: int = 1, name: str = "flux") -> Setup:
+        """A unit is one double block and four single ones: 1.8 GB at FLUX's width."""
+        units, text_tokens = (units, 128) if self.on_gpu else (1, 4)
+        config = dict(num_attention_heads=heads, num_layers=units, num_single_layers=4 * units)
+        return self.setup(replace(MODELS[name], text_tokens=text_tokens, changes={"transformer": config}))
+
+    def load(self, setup: Setup, mode: Mode = RESIDENT, kind: type[R] = Runner) -> R:  # type: ignore[assignment]
+        """It is neither placed nor offloaded yet."""
+        runner = kind(setup, mode, self.scratch)
+        runner.load()
+        return runner
 
     def place(self, model: Any) -> Any:
         """Make `model` the plain model that outputs are compared with."""
@@ -47,6 +71,7 @@ class Trial:
         with closing(offload_disk.enable_group_offload(target, self.device, **options)) as offload:
             try:
                 yield offload
+                assert offload.stats().bytes_read, "nothing was read"
             finally:
                 if fallbacks := offload.stats().fallbacks:
                     self.figures["fallbacks"] = sorted({*self.figures.get("fallbacks", ()), *fallbacks})

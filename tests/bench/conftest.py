@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from offload_disk.bench.checkpoint import provide_checkpoint
 from offload_disk.bench.models import Flux
-from offload_disk.bench.worker import Setup
+from offload_disk.bench.runner import Setup
 from offload_disk.cli import app
 
 
@@ -19,8 +19,8 @@ def kept(tmp_path_factory):
 @pytest.fixture(scope="session")
 def bench(kept):
     def run(*arguments):
-        options = ["--small", "--json", "--repeats", "1", "--folder", str(kept)]
-        command = arguments[:1] if arguments[0] in ("budgets", "generation", "savings", "weights") else ()
+        options = ["--small", "--json", "--folder", str(kept), *["--repeats", "1"] * (arguments[0] != "accelerators")]
+        command = () if arguments[0].startswith("--") else arguments[:1]
         result = CliRunner().invoke(app, ["bench", *command, *options, *arguments[len(command) :]])
         assert result.exit_code == 0, (result.stderr, result.exception)
         return json.loads(result.stdout)
@@ -31,5 +31,5 @@ def bench(kept):
 @pytest.fixture
 def setup(kept, tmp_path):
     kept.mkdir(exist_ok=True)
-    model = Flux(small=True)
+    model = Flux("flux", small=True)
     return Setup(model, torch.device("cpu"), provide_checkpoint(model, kept, copies=0), tmp_path, repeats=1)

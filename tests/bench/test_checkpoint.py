@@ -9,7 +9,7 @@ from offload_disk.bench.checkpoint import provide_checkpoint
 from offload_disk.bench.models import Flux, UNet
 from offload_disk.errors import OffloadError
 
-MODEL = Flux(small=True)
+MODEL = Flux("flux", small=True)
 
 
 def test_the_weights_are_the_same_however_they_are_sharded(setup, tmp_path, monkeypatch):
@@ -18,6 +18,12 @@ def test_the_weights_are_the_same_however_they_are_sharded(setup, tmp_path, monk
     assert len(list(sharded.rglob("*.safetensors"))) > 2
     first, second = (MODEL.load(folder)["transformer"].state_dict() for folder in (setup.checkpoint, sharded))
     assert all(torch.equal(first[name], second[name]) for name in first)
+
+
+def test_a_hollow_checkpoint_loads_and_takes_no_space(tmp_path):
+    [shard] = provide_checkpoint(MODEL, tmp_path, hollow=True).rglob("*.safetensors")
+    assert 512 * shard.stat().st_blocks < shard.stat().st_size / 100
+    assert not MODEL.load(shard.parents[1])["transformer"].proj_out.weight.any()
 
 
 def test_a_kept_checkpoint_is_not_written_again(setup, kept):
@@ -39,5 +45,5 @@ def test_an_interrupted_checkpoint_leaves_nothing(tmp_path, monkeypatch):
 
     monkeypatch.setattr(checkpoint.machine, "sync", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        provide_checkpoint(UNet(small=True), tmp_path, copies=0)
+        provide_checkpoint(UNet("unet", small=True), tmp_path, copies=0)
     assert not list(tmp_path.iterdir())

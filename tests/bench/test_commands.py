@@ -4,6 +4,7 @@ import json
 import runpy
 import shutil
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,7 @@ def target(report, words):
 def test_every_mode_is_sampled_in_every_round(steps):
     rows = steps["tables"]["steps"]
     peers = {(mode, cache) for mode in ("offload-disk", "diffusers", "accelerate") for cache in ("cold", "warm")}
+    peers |= {("diffsynth", cache) for cache in ("cold", "warm") if find_spec("diffsynth")}
     others = {("offload-disk-leaf", "cold"), ("resident", None), ("resident-huge", None)}
     assert {(row["mode"], row["cache"]) for row in rows} == peers | others
     assert {len(row["step_seconds"]["values"]) for row in rows} == {2}
@@ -70,7 +72,7 @@ def test_the_limits_are_the_faster_reader_and_the_faster_resident(steps):
 
 
 def test_only_checkpoints_stay_in_a_given_folder(steps, kept):
-    assert {path.name.split("-")[0] for path in kept.iterdir()} <= {"flux", "unet", "pipeline"}
+    assert all(list(path.glob("*/config.json")) for path in kept.iterdir())
 
 
 def test_nothing_stays_without_a_folder_and_fio_is_optional(monkeypatch):
@@ -142,8 +144,35 @@ def test_a_generation_streams_in_every_mode_with_the_same_bits(generation):
 @pytest.mark.exhaustive
 def test_the_savings_are_measured_for_each_case(bench):
     report = bench("savings", "--model", "flux")
-    alone, together = (row["read_ratio"] for row in report["tables"]["savings"][:2])
-    assert 0 < together < alone < 1
+    alone, together, compressed = (each["value"] for each in report["targets"] if ": read" in each["case"])
+    assert 0 < together < alone < 1 and 0 < compressed < alone
+    assert report["same_bits"] is True
+
+
+def test_pictures_are_counted_beside_the_least_that_they_must_read(bench):
+    report = bench("pictures", "--no-peers", "--tokens", "1")
+    first, new_prompt, new_seed = reads = report["tables"]["reads"]
+    assert first["least_bytes"] > 0.95 * report["model"]["bytes"] > 0
+    assert first["least_bytes"] > new_prompt["least_bytes"] > new_seed["least_bytes"] > 0
+    assert all(0.9 < row["streamed_bytes"] / row["least_bytes"] < 1.2 for row in reads)
+    assert target(report, "cold start")["value"] > 0 and report["same_bits"] is True
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param("flux", marks=pytest.mark.exhaustive), "wan", pytest.param("qwen-image", marks=pytest.mark.slow)],
+)
+def test_a_real_architecture_runs_at_a_tiny_size(bench, name):
+    report = bench("generation", "--real", name, "--no-peers")
+    assert [row["mode"] for row in report["tables"]["pictures"]] == ["offload-disk", "resident"]
+    assert all(row[key] for row in report["tables"]["pictures"] for key in row if key.endswith("_seconds"))
+    assert report["tables"]["limits"][0]["disk_seconds"] > 0 and report["same_bits"] is True
+
+
+@pytest.mark.slow
+def test_each_accelerator_is_counted_with_its_own_plain_model(bench):
+    report = bench("accelerators")
+    assert [0.9 < each["value"] <= 1.05 for each in report["targets"]] == [True] * 3
     assert report["same_bits"] is True
 
 
@@ -170,6 +199,7 @@ def test_the_reports_become_two_pictures(generation, budgets, tmp_path, monkeypa
         ("--device gpu", "such as cpu"),
         ("--device cuda:99", "no device cuda:99"),
         ("--small budgets", "after `budgets`"),
+        ("generation --real flux --device cpu", "--real needs a CUDA device"),
         ("budgets --percent 0", "--percent"),
     ],
 )

@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 
 from offload_disk.bench import io, io_peers
 from offload_disk.cli import app
+from offload_disk.errors import OffloadError
 from tests.support.portable import take_facilities_away
 
 
@@ -25,7 +26,7 @@ def test_rounds_are_interleaved_and_a_failing_peer_is_only_a_note(tmp_path, monk
 
     def fio_speed(path, write, engine, request, depth):
         if write or engine != "libaio":
-            raise io_peers.PeerError("blocked")
+            raise OffloadError("blocked")
         order.append(request)
         return {"1M": 1.0, "8M": 1e15}[request]
 
@@ -34,8 +35,9 @@ def test_rounds_are_interleaved_and_a_failing_peer_is_only_a_note(tmp_path, monk
     result = bench(tmp_path, "--repeats", "2", "--json")
     assert result.exit_code == 0, result.output
     report = json.loads(result.stdout)
-    assert order == ["1M", "8M", "8M", "1M"] and all(len(case["speeds"]) == 2 for case in report["cases"])
-    variants = {case["variant"] for case in report["cases"] if case["tool"] == "threads"}
+    cases = report["tables"]["engines"]
+    assert order == ["1M", "8M", "8M", "1M"] and all(len(case["speed"]["values"]) == 2 for case in cases)
+    variants = {case["variant"] for case in cases if case["tool"] == "threads"}
     assert variants >= {"pageable", "huge pages", "huge pages, busy interpreter"}
     assert report["targets"] and not any(target["met"] for target in report["targets"])  # against fio's best
     assert sum("blocked" in note for note in report["notes"]) == 2 and not list(tmp_path.iterdir())
@@ -55,7 +57,7 @@ def test_fio_is_read_whatever_the_folders_name(tmp_path):
     (path := tmp_path / "a:b c" / "file").parent.mkdir()
     path.write_bytes(bytes(1 << 20))
     assert io_peers.fio_speed(path, False, *io_peers.FIO_JOBS[0]) > 0
-    with pytest.raises(io_peers.PeerError):
+    with pytest.raises(OffloadError):
         io_peers.fio_speed(path, False, "no-such-engine", "1M", 1)
 
 

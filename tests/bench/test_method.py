@@ -1,23 +1,29 @@
 """What keeps the figures honest. The clock in these tests is one that only the test moves."""
 
-import os
+import sys
 from dataclasses import replace
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from offload_disk.bench import floor, machine, modes
-from offload_disk.bench.models import Flux
-from offload_disk.bench.modes import DIFFUSERS, OURS, RESIDENT, Runner, Sample
-from offload_disk.bench.race import Case, Race
+from offload_disk.bench import floor, machine
+from offload_disk.bench import runner as runner_module
+from offload_disk.bench.choices import FEWEST_TOKENS, MODES
+from offload_disk.bench.models import Job
+from offload_disk.bench.modes import DIFFUSERS, OURS, RESIDENT
+from offload_disk.bench.peers import CACHE_DIT, DIFFSYNTH, DIFFUSERS_LEAF, FROM_DISK, FROM_RAM, available
+from offload_disk.bench.pictures import REAL
+from offload_disk.bench.race import COLD, WARM, Case, Race
 from offload_disk.bench.report import Report
-from offload_disk.bench.tokens import FEWEST, tokens_for
-from offload_disk.bench.worker import Worker
+from offload_disk.bench.runner import Runner, Sample
+from offload_disk.bench.steps import tokens_for
 from offload_disk.errors import OffloadError
 from offload_disk.io import File, drive_of
 
 EVICTION_SECONDS = 0.5
+JOB = Job(FEWEST_TOKENS)
 
 
 @pytest.fixture
@@ -25,22 +31,21 @@ def seconds_of_a_turn(setup, monkeypatch):
     def measure(mode, durations):
         runner = Runner(setup, mode, setup.scratch)
         with torch.no_grad():
-            runner.start(FEWEST)
+            runner.once(JOB, cold=False)
         clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now, sleep=lambda seconds: None)
 
-        def step(*arguments, seed):
-            runner.target()
+        def forward(**inputs):
             clock.now += durations.pop(0)
-            return torch.zeros(1)
+            return [torch.zeros(1)]
 
         def evict(paths):
             clock.now += EVICTION_SECONDS
 
-        monkeypatch.setattr(runner.target, "forward", lambda: None)
-        monkeypatch.setattr(modes, "time", clock)
+        monkeypatch.setattr(runner.target, "forward", forward)
+        monkeypatch.setattr(runner_module, "time", clock)
+        monkeypatch.setattr(machine, "time", clock)
         monkeypatch.setattr(machine, "evict", evict)
-        monkeypatch.setattr(Flux, "step", step)
-        return runner.turn(FEWEST, cold=True).seconds
+        return runner.turn(JOB, cold=True).seconds
 
     return measure
 
@@ -61,12 +66,12 @@ def test_no_step_repeats_an_input_and_the_plain_model_can_take_any_of_them(setup
     runner = Runner(setup, RESIDENT, setup.scratch)
     calls = []
     with torch.no_grad():
-        runner.start(FEWEST)
+        runner.once(JOB, cold=False)
         runner.target.register_forward_pre_hook(lambda _, __, inputs: calls.append(inputs), with_kwargs=True)
-        turns = [runner.turn(tokens, cold=False) for tokens in (FEWEST, 9, FEWEST)]
+        turns = [runner.turn(job, cold=False) for job in (JOB, Job(9), JOB)]
         for name in ("hidden_states", "timestep"):
             assert len({call[name].flatten()[0].item() for call in calls}) == len(calls) >= 3
-        assert runner.digests(FEWEST, turns[2].digests) == turns[2].digests
+        assert runner.digests(turns[2].digests) == turns[2].digests
 
 
 def test_the_floor_reads_every_byte_from_the_disk_and_past_the_page_cache(setup):
@@ -86,45 +91,78 @@ def race(setup):
         yield race
 
 
-def turn(race, digest="same", share_read=1):
-    nbytes = race.setup.model_bytes
-    return Sample(1.0, share_read * nbytes, nbytes, 0.0, 0, {1: digest})
+def report_of(setup, *turns):
+    """Each turn is a mode, the state of its cache, its digest, and the share of the model that the kernel read."""
+    with Race(setup, Report("steps", {}, {})) as race:
+        for mode, kind, digest, share_read in turns:
+            sample = Sample(1.0, share_read * setup.model_bytes, setup.model_bytes, 0.0, 0, {JOB: digest})
+            race.workers[mode] = SimpleNamespace(call=lambda method, sample=sample: sample)
+            race.take(Case(mode, JOB, kind), Runner.turn)
+        race.workers.clear()
+    return race.report
 
 
-def test_one_wrong_output_of_ours_fails_the_run(race):
-    race.plain_digests[8] = {0: "first", 1: "same"}
-    race.turns[Case(DIFFUSERS, 8, True)] = [turn(race, "other")]
-    race.turns[Case(OURS, 8, True)] = [turn(race)]
-    race.conclude()
-    assert race.report.same_bits is True and not race.report.notes
-    race.turns[Case(OURS, 8, True)].append(turn(race, "other"))
-    race.conclude()
-    assert race.report.same_bits is False
+def test_one_wrong_output_of_ours_fails_the_run(setup):
+    turns = [(RESIDENT, WARM, "same", 0), (DIFFUSERS, COLD, "other", 1), (OURS, COLD, "same", 1)]
+    report = report_of(setup, *turns)
+    assert report.same_bits is True and not report.notes
+    assert report_of(setup, *turns, (OURS, COLD, "other", 1), (OURS, WARM, "same", 0)).same_bits is False
 
 
-@pytest.mark.parametrize(("cold", "share_read", "words"), [(True, 0, "not have run cold"), (False, 1, "from RAM")])
-def test_a_cache_that_was_not_as_claimed_is_noted(race, cold, share_read, words):
-    race.turns[Case(DIFFUSERS, 8, cold)] = [turn(race, share_read=share_read)]
-    race.conclude()
-    [note] = race.report.notes
+@pytest.mark.parametrize(("kind", "share_read", "words"), [(COLD, 0, "not have run cold"), (WARM, 1, "from RAM")])
+def test_a_cache_that_was_not_as_claimed_is_noted(setup, kind, share_read, words):
+    [note] = report_of(setup, (DIFFUSERS, kind, "same", share_read)).notes
     assert words in note
 
 
+def test_a_peer_that_cannot_run_here_is_left_out_with_a_note(setup, monkeypatch):
+    monkeypatch.setitem(sys.modules, "diffsynth", None)
+    report = Report("steps", {}, {})
+    assert [mode.name for mode in available(setup, report)] == ["accelerate", "diffusers"]
+    assert "diffsynth was left out: it is not installed." in report.notes and len(report.notes) == 3
+    assert {mode.name for mode in FROM_DISK + FROM_RAM} < set(MODES)
+
+
+@pytest.mark.parametrize(
+    ("package", "mode"),
+    [
+        ("diffsynth", DIFFSYNTH),
+        ("diffusers", DIFFUSERS_LEAF),
+        pytest.param("cache_dit", replace(CACHE_DIT, options={}), marks=pytest.mark.exhaustive),  # without streams
+    ],
+    ids=["diffsynth", "diffusers-leaf", "cache-dit"],
+)
+def test_a_peer_computes_what_the_plain_model_does(setup, package, mode):
+    if not find_spec(package):
+        pytest.skip(f"needs {package}")
+    plain, peer = (Runner(setup, each, setup.scratch) for each in (RESIDENT, mode))
+    with torch.no_grad():
+        for runner in (plain, peer):
+            runner.once(JOB, cold=True)
+        torch.testing.assert_close(peer.output(JOB), plain.output(JOB))
+
+
+@pytest.mark.parametrize(("name", "billions"), [("flux", 11.9), ("wan", 14.3), ("qwen-image", 20.4)])
+def test_a_real_denoiser_has_the_published_size(name, billions):
+    [denoiser] = (component.build_empty() for component in REAL[name].components if component.name == "transformer")
+    assert round(sum(weight.numel() for weight in denoiser.parameters()) / 1e9, 1) == billions
+
+
 def test_a_peer_that_fails_is_noted_and_a_failure_of_ours_ends_the_run(race):
-    race.enter(replace(DIFFUSERS, enable=len), FEWEST)
+    race.enter(replace(DIFFUSERS, enable=len), JOB)
     assert race.report.notes[0].startswith("diffusers failed with TypeError") and not race.workers
     with pytest.raises(OffloadError, match="offload-disk failed with ArgumentError"):
-        race.enter(replace(OURS, options={"offload_type": "no such level"}), FEWEST)
+        race.enter(replace(OURS, options={"offload_type": "no such level"}), JOB)
 
 
 def test_a_worker_that_dies_is_an_error_and_not_a_hang(setup):
-    with Worker("a mode", Runner, setup, OURS, setup.scratch) as worker:
-        os.kill(worker.pid, 9)
+    with Runner.in_worker(setup, replace(OURS, name="a mode"), setup.scratch) as worker:
+        worker.process.kill()
         with pytest.raises(OffloadError, match=r"a mode .* out of memory"):
-            worker.watch(Runner.settle)
+            worker.watch(Runner.load)
 
 
-@pytest.mark.parametrize(("goal", "expected"), [(0.1, FEWEST), (8.7, 800), (20.7, 2000), (1e6, 16384)])
+@pytest.mark.parametrize(("goal", "expected"), [(0.1, FEWEST_TOKENS), (8.7, 800), (20.7, 2000), (1e6, 16384)])
 def test_token_counts_are_found_without_running_a_long_step(goal, expected):
     def seconds_at(tokens):
         seconds = 0.7 + tokens / 100

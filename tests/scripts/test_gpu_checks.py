@@ -15,7 +15,8 @@ from tests.support.cufile import use_cufile
 from tests.support.simulated_gpu import simulated_gpu
 
 FUNCTIONS = {check.name: check.function for check in CHECKS}
-ON_THE_CPU = [name for name in FUNCTIONS if name not in ("nf4", "int8", "tests", "gds", "gds-tests")]
+ELSEWHERE = ("nf4", "int8", "tests", "gds", "gds-tests", "diffusers-leaf", "cache-dit", "diffsynth")
+ON_THE_CPU = [name for name in FUNCTIONS if name not in ELSEWHERE]
 
 pytestmark = pytest.mark.filterwarnings("ignore::offload_disk.errors.OffloadWarning")
 
@@ -69,7 +70,7 @@ def test_the_checks_of_bitsandbytes_pass_where_diffusers_sees_a_gpu(run, monkeyp
 def test_the_budgets_put_weights_in_every_tier_of_a_simulated_gpu(run, gpu, tmp_path):
     with gpu():
         figures = run("budgets", tmp_path)
-    assert figures["peak_device_bytes"] and figures["peak_host_bytes"] and figures["tier_bytes"]["disk"]
+    assert figures["peak_device_bytes"] and figures["peak_host_bytes"] and figures["bytes_per_step"]
 
 
 def test_gds_runs_on_a_simulated_gpu_after_its_probe(run, gpu, monkeypatch, tmp_path):

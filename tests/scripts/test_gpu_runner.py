@@ -4,12 +4,12 @@ import json
 import os
 import time
 
-from scripts.gpu_checks import runner, worker
+from scripts.gpu_checks import runner
 from scripts.gpu_checks.catalogue import Check
 
 
-def behave(function, device, kept, scratch, seconds):
-    """Takes the place of `worker.run_check`, whose imports would cost each new process many seconds."""
+def behave(device, function, kept, scratch, seconds):
+    """Takes the place of `run_check`, whose imports would cost each new process many seconds."""
     (scratch / "checkpoint").touch()
     if function == "crash":
         os._exit(9)
@@ -18,13 +18,8 @@ def behave(function, device, kept, scratch, seconds):
     return {"outcome": function, "figures": {"pid": os.getpid()}}
 
 
-def describe(device):
-    return {"device": device}
-
-
 def test_a_failure_a_crash_and_a_hang_each_cost_one_check(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(worker, "run_check", behave)
-    monkeypatch.setattr(worker, "describe_machine", describe)
+    monkeypatch.setattr(runner, "run_check", behave)
     kinds = ["passed", "skipped", "failed", "crash", "hang", "passed"]
     checks = [Check(str(number), kind, 0.1 if kind == "hang" else 60) for number, kind in enumerate(kinds)]
     checks.append(Check("alone", "passed", 60, alone=True))
@@ -38,14 +33,13 @@ def test_a_failure_a_crash_and_a_hang_each_cost_one_check(tmp_path, monkeypatch,
     assert not list((tmp_path / "models").iterdir())
 
 
-def test_checks_that_find_no_time_are_reported_as_not_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(worker, "describe_machine", describe)
+def test_checks_that_find_no_time_are_reported_as_not_run(tmp_path):
     assert not runner.run_checks([Check("late", "passed", 60)], "cpu", tmp_path, tmp_path / "report.json", 9)
     assert json.loads((tmp_path / "report.json").read_text())["checks"] == {"late": {"outcome": "not run"}}
 
 
 def test_the_figures_of_a_failed_check_are_kept(tmp_path):
-    result = worker.run_check(f"{__name__}:measure_and_fail", "cpu", tmp_path, tmp_path, 60)
+    result = runner.run_check("cpu", f"{__name__}:measure_and_fail", tmp_path, tmp_path, 60)
     assert (result["outcome"], result["cause"], result["figures"]) == ("failed", "ValueError: no", {"seconds": 1})
     assert "measure_and_fail" in result["traceback"]
 
