@@ -24,6 +24,7 @@ from tests.support.twins.twin import picture
 
 PAGES = sorted((Path(__file__).parent.parent / "docs/how-to").glob("[a-z]*.md"))
 FLUX, SD = "black-forest-labs/FLUX.1-dev", "stable-diffusion-v1-5/stable-diffusion-v1-5"
+SDXL = "stabilityai/stable-diffusion-xl-base-1.0"
 SD3_FILE = "models/checkpoints/sd3_medium_incl_clips_t5xxlfp8.safetensors"
 
 
@@ -69,6 +70,14 @@ MAKERS = {
     "lllyasviel/control_v11p_sd15_canny": saved(lambda: twin("ControlNet").build().controlnet),
     "lllyasviel/control_v11f1p_sd15_depth": saved(lambda: twin("ControlNet").build().controlnet),
     "h94/IP-Adapter/models/ip-adapter_sd15.safetensors": save_ip_adapter,
+    "Qwen/Qwen-Image": saved(twin("Qwen-Image").build),
+    "lightx2v/Qwen-Image-Lightning/Qwen-Image-Lightning-4steps-V1.0.safetensors": lambda path: save_file(
+        lora_for(twin("Qwen-Image").build().transformer, "transformer"), path
+    ),
+    SDXL: lambda path: models.sdxl_pipeline().save_pretrained(path, variant="fp16"),
+    "ByteDance/SDXL-Lightning/sdxl_lightning_4step_lora.safetensors": lambda path: save_file(
+        lora_for(models.sdxl_pipeline().unet, "unet"), path
+    ),
     "Lightricks/LTX-2": saved(twin("LTX-2").build),
     "Wan-AI/Wan2.1-T2V-14B-Diffusers": saved(models.wan_pipeline),
     "Wan-AI/Wan2.2-T2V-A14B-Diffusers": saved(twin("Wan with two experts").build),
@@ -100,6 +109,8 @@ TINY = {
     "Wan-AI": f"--size 16 --frames 5 {SHORT}",
     "stabilityai/stable-audio": args(audio_end_in_s=None),
     SD: "--size 16",
+    SDXL: "--size 16",
+    "Qwen": f"--size 16 {SHORT}",
     SD3_FILE: f"--size 16 {SHORT}",
 }
 TINY_IN_PYTHON = {

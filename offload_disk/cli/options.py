@@ -22,7 +22,8 @@ def heading(title: str) -> Callable[..., Any]:
     return option
 
 
-_input, _output, _model, _offload = map(heading, ("Generation", "Output", "Model", "Offloading"))
+_input, _sampling, _output = map(heading, ("Generation", "Sampling", "Output"))
+_model, _offload = map(heading, ("Model", "Offloading"))
 _Several = list[str] | None
 _Files = list[Path] | None
 
@@ -36,14 +37,29 @@ class GenerationFlags:
     video: Annotated[_Files, _input("A video to start from or follow. Repeatable.", "FILE")] = None
     mask: Annotated[_Files, _input("White or erased where to paint anew. Repeatable.", "FILE")] = None
     guidance: Annotated[str | None, _input("The guidance scale, or several: 3,5.", "SCALES")] = None
-    steps: Annotated[int | None, _input("Denoising steps.", "N", min=1)] = None
+    steps: Annotated[str | None, _input("Denoising steps, or several: 4,8.", "N")] = None
     size: Annotated[str | None, _input("In pixels, such as 832x480.", "WIDTHxHEIGHT")] = None
     frames: Annotated[int | None, _input("The length of a video.", "N", min=1)] = None
     count: Annotated[int | None, _input("Results of each generation, made as one batch.", "N", min=1)] = None
-    seed: Annotated[str, _input("Seeds the noise, or several: 1,2,3.", "SEEDS")] = "0"
+    seed: Annotated[str | None, _input("Seeds the noise: 7, random, 1,2,3 or 1-8. Default: 0.", "SEEDS")] = None
     together: Annotated[str, _input("Generations that share each read of the weights, or auto.", "N")] = "auto"
     args: Annotated[_Several, _input("Any other arguments of the pipeline. Repeatable.", "JSON")] = None
     vae_tiling: Annotated[bool, _input("Decode in tiles, which needs less memory.", None, "--vae-tiling")] = False
+    literal_prompts: Annotated[
+        bool, _input("Read (word:1.3) as text, and cut at CLIP's 77 tokens.", None, "--literal-prompts")
+    ] = False
+    like: Annotated[Path | None, _input("Take the prompt and settings from this output.", "FILE")] = None
+    without: Annotated[_Several, _input("Flags that --like leaves out: lora,upscale. Repeatable.", "NAMES")] = None
+    scheduler: Annotated[
+        str | None, _sampling("A sampler, such as euler_a or 'DPM++ 2M Karras', or a class of diffusers.", "NAME")
+    ] = None
+    sigmas: Annotated[
+        str | None, _sampling("karras, exponential, beta, simple, normal, or a list: 1,0.75,0.4.", "SCHEDULE")
+    ] = None
+    shift: Annotated[float | None, _sampling("A fixed shift, for a flow-matching model.", "NUMBER")] = None
+    prediction: Annotated[str | None, _sampling("epsilon, v, v_zsnr or sample.", "KIND")] = None
+    upscale: Annotated[float | None, _sampling("Enlarge the result by this, and denoise again.", "FACTOR")] = None
+    upscale_strength: Annotated[float | None, _sampling("How much that changes, up to 1.", "NUMBER")] = None
 
 
 @dataclass(frozen=True)
@@ -77,7 +93,6 @@ class ModelFlags:
     ] = None
     ip_adapter: Annotated[_Several, _model("An IP-Adapter, which follows --image. Repeatable.", "FILE[:SCALE]")] = None
     textual_inversion: Annotated[_Several, _model("A learned token. Repeatable.", "[TOKEN=]SOURCE")] = None
-    scheduler: Annotated[str | None, _model("Another scheduler class of diffusers.", "CLASS")] = None
     pipeline: Annotated[str | None, _model("Another pipeline class of diffusers.", "CLASS")] = None
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import secrets
 import warnings
 from collections.abc import Sequence
 from functools import partial
@@ -62,11 +63,24 @@ def parse_guidance(text: str) -> list[float]:
     return _numbers(text, f"--guidance {text}: give a number, such as 3.5, or several, such as 3,5.")
 
 
+def parse_steps(text: str) -> list[int]:
+    if not re.fullmatch(r"\s*[0-9]+\s*(,\s*[0-9]+\s*)*", text):
+        raise ArgumentError(f"--steps {text}: give a whole number from 1 up, or several, such as 4,8.")
+    return list(dict.fromkeys(_whole_number(part, "--steps") for part in text.split(",")))
+
+
 def parse_seeds(text: str) -> list[int]:
-    try:
-        seeds = [int(part) for part in text.split(",")]
-    except ValueError:
-        raise ArgumentError(f"--seed {text}: give a whole number, or several, such as 1,2,3.") from None
+    seeds: list[int] = []
+    for part in text.split(","):
+        if part.strip().lower() == "random":
+            seeds.append(secrets.randbits(32))  # which every other program takes too
+            continue
+        match = re.fullmatch(r"\s*([-+]?[0-9]+)\s*(?:(?:-|\.\.)\s*([0-9]+)\s*)?", part.replace("_", ""))
+        first, last = (_whole_number(end, "--seed") for end in (match[1], match[2] or match[1])) if match else (1, 0)
+        if first > last:
+            raise ArgumentError(f"--seed {text}: give a whole number, random, or several, such as 1,2,3 or 1-8.")
+        limits.RESULTS.check(len(seeds) + last - first + 1, "This run")
+        seeds += range(first, last + 1)
     return list(dict.fromkeys(seeds))
 
 

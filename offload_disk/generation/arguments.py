@@ -4,18 +4,23 @@ import json
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
 from offload_disk.errors import ArgumentError, OffloadWarning
 from offload_disk.generation import sound_rates
+from offload_disk.generation.clip_prompts import follows_weights
 from offload_disk.generation.file_arguments import Inputs, MediaArguments
 from offload_disk.generation.media import Clip
+from offload_disk.generation.prompt_syntax import syntax_warnings
 from offload_disk.generation.request import ARGUMENT_NAMES, Job, Request, flag_of
+from offload_disk.generation.samplers import Sampling
+from offload_disk.generation.schedulers import check_sampler
 from offload_disk.generation.sizes import size_for_inputs
 from offload_disk.generation.sounds import Sound, sounds_in
+from offload_disk.generation.upscaling import upscaling_for
 from offload_disk.recipes.failures import check_name
 from offload_disk.recipes.interfaces import Medium, medium_of
 from offload_disk.recipes.recipe import Recipe
@@ -37,7 +42,8 @@ class Calls:
         """Without `on_warning`, a warning about the request is an `OffloadWarning`."""
         self._on_warning = on_warning or partial(warnings.warn, category=OffloadWarning, stacklevel=1)
         self._warned: set[str] = set()
-        self.recipe, self.request, self.interface = recipe, request, recipe.pipeline
+        self.recipe, self.interface = recipe, recipe.pipeline
+        self.request = request = self._without_unused(request)
         self.inputs = Inputs(keeps_alpha=self._takes_rgba)
         self._check_kind()
         self._others = {name: self._from_json(name, value) for name, value in request.others.items()}
@@ -48,6 +54,8 @@ class Calls:
         for job in {(job.images, job.video, job.mask): job for job in self.jobs}.values():
             self._media.keywords(job)  # which reads every file
         self._check_complete()
+        self._check_sampling()
+        self.upscaling = upscaling_for(recipe, request)
         self._warn_of_idle_settings()
 
     @property
@@ -59,6 +67,15 @@ class Calls:
     @property
     def count(self) -> int:
         return self.setting("count") or 1
+
+    @property
+    def sampling(self) -> Sampling:
+        """What is left for the scheduler. A few pipelines shift the noise levels themselves."""
+        return replace(self.request.sampling, shift=None) if "shift" in self._names else self.request.sampling
+
+    @cached_property
+    def weighs_prompts(self) -> bool:
+        return not self.request.literal_prompts and follows_weights(self.recipe)
 
     def warn(self, message: str) -> None:
         """Once for all jobs."""
@@ -74,8 +91,8 @@ class Calls:
         own = self.recipe.checkpoint.index["_class_name"]
         if self.interface.makes is Medium.VIDEO and "image" in self.request.given and own != str(self.interface):
             return f"this checkpoint is a {own}, whose weights may not take an image"
-        if self.recipe.scheduler is not None:
-            return f"this pipeline may not work with --scheduler {self.recipe.scheduler.__name__}"
+        if self.sampling.scheduler is not None:
+            return f"this pipeline may not work with --scheduler {self.sampling.scheduler}"
         return None
 
     def value_of(self, name: str | None) -> Any:
@@ -147,6 +164,7 @@ class Calls:
             list(map(self.inputs.fingerprint, files)),
             [self.guidance(job), self.steps(job), *map(self.setting, ("frames", "fps", "count"))],
             [request.size, request.others, request.ip_adapter_scales, request.vae_tiling, sorted(self._names)],
+            [asdict(request.sampling), self.weighs_prompts, request.upscale, request.upscale_strength],
         ]
 
     @property
@@ -175,6 +193,21 @@ class Calls:
         is_input = self._names.get("guidance") == "guidance_scale" and self._has_true_guidance
         return is_input and {part.config.get("guidance_embeds") for part in self.recipe.denoisers} == {False}
 
+    def _without_unused(self, request: Request) -> Request:
+        has_use = {
+            "size": self._takes_size or request.images or request.videos,
+            "frames": self.interface.name_for(ARGUMENT_NAMES["frames"]) or request.videos,
+        }
+        unused: dict[str, Any] = {setting: None for setting in request.tentative if not has_use[setting]}
+        return replace(request, **unused) if unused else request
+
+    def _check_sampling(self) -> None:
+        """The rest is checked against the scheduler itself."""
+        if self.sampling and "scheduler" not in self.interface.components:
+            raise ArgumentError(f"{self.interface} takes no --scheduler, --sigmas, --shift or --prediction.")
+        if self.sampling.scheduler is not None:
+            check_sampler(self.sampling.scheduler)
+
     def _check_kind(self) -> None:
         interface, given = self.interface, self.request.given
         if interface.makes is None:
@@ -202,6 +235,7 @@ class Calls:
             raise ArgumentError(f"--args sets {name!r}, and so does a flag. Keep one of them.")
         acts_otherwise = {
             "fps": True,  # on the file
+            "shift": True,  # on the scheduler
             "guidance": "guider" in interface.components,
             "frames": "video" in self.request.given,  # which it shortens
         }
@@ -266,10 +300,13 @@ class Calls:
             messages.append(f"{self.interface} ignores --negative-prompt. Turn it on with {switch}.")
         if self._ignores_guidance and any(scale > 1 for scale in self.request.guidances):
             messages.append("This model was not trained to take a guidance scale, so --guidance has no effect.")
-        texts = [*self.request.prompts, *self.request.negative_prompts, json.dumps(self.request.others)]
+        prompts = [*self.request.prompts, *self.request.negative_prompts]
+        texts = [*prompts, json.dumps(self.request.others)]
         for embedding in self.recipe.embeddings:
             if not any(embedding.token in text for text in texts):
                 messages.append(f"No prompt has the token {embedding.token} of {embedding.file}, so it has no effect.")
+        if not self.request.literal_prompts:
+            messages += syntax_warnings(prompts, self.weighs_prompts)
         for message in messages:
             self.warn(message)
 

@@ -20,6 +20,10 @@ class Limit(NamedTuple):
 
 PROMPTS_FILE_BYTES = 32 << 20
 NESTING_LEVELS = 32
+SHIFT = 1_000
+UPSCALE_FACTOR = 8
+PROMPT_WEIGHT = 10  # and as much below zero
+PROMPT_WINDOWS = 32  # of a CLIP encoder
 PROMPT_LENGTH = Limit(50_000, "characters")
 RESULTS = Limit(100_000, "results")
 GRID_CELLS = Limit(1_024, "cells")

@@ -1,7 +1,6 @@
 """All settings that decide a result, by their names in the `parameters` text. They suffice to make it again."""
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,8 +8,9 @@ from typing import Any, NamedTuple
 from offload_disk.generation.arguments import Calls
 from offload_disk.generation.media import Clip
 from offload_disk.generation.parameters import BATCH_POSITION, NEGATIVE_PROMPT, PROMPT, format_list
-from offload_disk.generation.request import Job
-from offload_disk.recipes.paths import expanded
+from offload_disk.generation.request import ARGUMENT_NAMES, Job
+from offload_disk.generation.samplers import SAMPLERS
+from offload_disk.recipes.paths import short_name
 from offload_disk.torch_private import tree_map_only
 
 
@@ -20,15 +20,17 @@ class Result(NamedTuple):
     settings: Mapping[str, str]
 
 
-def results_of(calls: Calls, job: Job, clips: Sequence[Clip], pipe: Any) -> list[Result]:
+def results_of(calls: Calls, job: Job, clips: Sequence[Clip], pipe: Any, has_weighted_prompt: bool) -> list[Result]:
     """A batch draws all its noise from one seed, so each result also records its position in the batch, from 1."""
     return [
-        Result(job, clip, _settings(calls, job, clip, pipe, position if len(clips) > 1 else None))
+        Result(job, clip, _settings(calls, job, clip, pipe, position if len(clips) > 1 else None, has_weighted_prompt))
         for position, clip in enumerate(clips, 1)
     ]
 
 
-def _settings(calls: Calls, job: Job, clip: Clip, pipe: Any, position: int | None) -> dict[str, str]:
+def _settings(
+    calls: Calls, job: Job, clip: Clip, pipe: Any, position: int | None, has_weighted_prompt: bool
+) -> dict[str, str]:
     recipe, request, choices = calls.recipe, calls.request, calls.request.choices
     guider = getattr(getattr(pipe, "guider", None), "guidance_scale", None)
     scheduler = getattr(pipe, "scheduler", None)
@@ -37,6 +39,10 @@ def _settings(calls: Calls, job: Job, clip: Clip, pipe: Any, position: int | Non
     others = tree_map_only(str, lambda text: Path(text).name if Path(text) in files else text, request.others)
     size = _size(clip.frames[0].size) if clip.frames else None
     frames = clip.fps and len(clip.frames)
+    sampling, upscaling = request.sampling, calls.upscaling
+    sampler = SAMPLERS.get(sampling.scheduler or "")
+    # Then the scale alone does not tell whether --guidance has set it.
+    is_guidance_unclear = guider is not None or request.others.keys() & ARGUMENT_NAMES["guidance"]
     settings = {
         PROMPT: job.prompt,
         NEGATIVE_PROMPT: job.negative_prompt,
@@ -45,7 +51,7 @@ def _settings(calls: Calls, job: Job, clip: Clip, pipe: Any, position: int | Non
         "CFG scale": guider if (guidance := calls.guidance(job)) is None else guidance,
         "Seed": job.seed,
         "Size": size,
-        "Model": _short(choices.model),
+        "Model": short_name(choices.model),
         "Denoising strength": calls.value_of("strength") if job.images or job.video else None,
         "Batch size": calls.count if calls.count > 1 else None,
         BATCH_POSITION: position,
@@ -53,6 +59,14 @@ def _settings(calls: Calls, job: Job, clip: Clip, pipe: Any, position: int | Non
         "FPS": clip.fps or request.fps,
         "Requested size": _requested(request.size and _size(request.size), size),
         "Requested frames": _requested(request.frames, frames),
+        "Requested CFG scale": ("default" if job.guidance is None else job.guidance) if is_guidance_unclear else None,
+        "Sampler name": sampling.scheduler if sampler and sampler.settings else None,
+        "Sigmas": sampling.sigmas_text,
+        "Shift": sampling.shift,
+        "Prediction": sampling.prediction,
+        "Prompt weighting": has_weighted_prompt or None,
+        "Upscale": upscaling and upscaling.factor,
+        "Upscale strength": upscaling and upscaling.strength,
         "Pipeline": calls.interface,
         "Revision": choices.revision,
         "Variant": choices.variant,
@@ -91,11 +105,5 @@ def _listed(named: Sequence[tuple[str | None, str]], scales: Sequence[float] = (
     """Each as its flag takes it."""
     endings = [f":{_text(scale)}" for scale in scales] or [""] * len(named)
     pairs = zip(named, endings, strict=True)
-    items = (f"{f'{name}=' if name else ''}{_short(source)}{ending}" for (name, source), ending in pairs)
+    items = (f"{f'{name}=' if name else ''}{short_name(source)}{ending}" for (name, source), ending in pairs)
     return format_list(items) or None
-
-
-def _short(source: str) -> str:
-    """Pictures are passed on, so the folders of this machine stay out of them."""
-    path = expanded(source)
-    return os.path.basename(os.path.abspath(path)) if path.exists() else source

@@ -79,6 +79,7 @@ class LoadedModel:
         if self._empty is not None and first_task is not None:
             rehearse(first_task, self._empty)
         self.pipe, self.offload = _load(recipe, request, offload_options)
+        self._upsampling = _load_upsampling(recipe, self.pipe, offload_options)
         self.offload.together = request.together
         self._checks = ExitStack()
         self._checks.enter_context(checking_autoencoders(self.pipe, recipe))
@@ -88,6 +89,8 @@ class LoadedModel:
         """Stops what was submitted."""
         stop_tasks(self.offload)
         self._checks.close()
+        if self._upsampling is not None and (handle := offload_of(self._upsampling)):
+            handle.close()
         self.offload.close()
 
     def defaults(self) -> dict[str, Any]:
@@ -113,14 +116,14 @@ class LoadedModel:
     def submit(self, task: Task, on_step: OnStep | None = None) -> Generation:
         """Queue a task, from any thread. It joins the running ones at their next step, and fails by `OffloadError`."""
         generation = Generation()
-        self._submit(replace(task, on_step=on_step), generation, _MOST_RETRIES)
+        self._submit(replace(task, on_step=on_step, upsampling=self._upsampling), generation, _MOST_RETRIES)
         return generation
 
     def run(self, tasks: Sequence[Task], on_done: Callable[[Job, list[Result] | OffloadError], None]) -> None:
         """Make these in the calling thread. `on_done` gets each job as soon as it has ended."""
         batches: dict[tuple[float, ...], list[Task]] = {}
         for task in tasks:
-            batches.setdefault(task.job.lora_scales, []).append(task)
+            batches.setdefault(task.job.lora_scales, []).append(replace(task, upsampling=self._upsampling))
         for scales, batch in batches.items():
             scale_loras(self.pipe, self.recipe.loras, scales)
             self._run(batch, self.request.together, on_done, _MOST_RETRIES)
@@ -197,3 +200,13 @@ def _check_tiling(pipe: Any) -> None:
     vae = getattr(pipe, "vae", None)
     if not (hasattr(vae, "enable_tiling") and hasattr(vae, "use_tiling")):
         raise ArgumentError(f"--vae-tiling: this {type(pipe).__name__} has no VAE that decodes in tiles.")
+
+
+def _load_upsampling(recipe: Recipe, pipe: Any, options: dict[str, Any]) -> Any:
+    """It has the VAE in common with `pipe`, and so the two share their budgets."""
+    with low_memory_loading(options["offload_to_disk_path"]):
+        upsampling = loading.load_upsampling(recipe, getattr(pipe, "vae", None))
+    if upsampling is not None:
+        excluded = [name for name in options["exclude_modules"] if name in upsampling.components]
+        enable_group_offload(upsampling, **options | {"exclude_modules": excluded})
+    return upsampling

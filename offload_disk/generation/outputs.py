@@ -69,12 +69,12 @@ class Output:
         return files
 
 
-def save_in(folder: Path, results: Sequence[Result]) -> list[Path]:
+def save_in(folder: Path, results: Sequence[Result], suffix: str | None = None) -> list[Path]:
     """Save the results of one job under the next free name. Threads and processes may do so at once."""
     clip = results[0].clip
     medium = Medium.SOUND if not clip.frames else Medium.IMAGE if clip.fps is None else Medium.VIDEO
     make_folder(folder)
-    file = folder / f"output{SUFFIXES[medium][0]}"
+    file = folder / f"output{suffix or SUFFIXES[medium][0]}"
     return Output((results[0].job,), file, is_grid=False, cells=None, takes_free_name=True).save(results)
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 PROMPT, NEGATIVE_PROMPT, BATCH_POSITION = "Prompt", "Negative prompt", "Batch position"
 _EXACT_NAMES = {PROMPT: "Exact prompt", NEGATIVE_PROMPT: "Exact negative prompt"}
 _PAIR = re.compile(r'([^,:"]+): ("(?:\\.|[^"\\])*+"|[^,:"]*)(?:, |\Z)')
+_ITEM = re.compile(r'(?:^|, )("(?:\\.|[^"\\])*+"|[^,]+)')
 
 
 def format_parameters(settings: Mapping[str, str]) -> str:
@@ -51,6 +52,11 @@ def settings_of_grid(cells: Sequence[Mapping[str, str]]) -> dict[str, str]:
 def format_list(items: Iterable[str]) -> str:
     """Several items as one value. An item with a comma or a quote is a JSON string."""
     return ", ".join(json.dumps(item, ensure_ascii=False) if re.search('[,"]', item) else item for item in items)
+
+
+def parse_list(text: str) -> list[str]:
+    """The items of `format_list`. Raises ValueError for a broken JSON string."""
+    return [json.loads(item) if item.startswith('"') else item for item in _ITEM.findall(text)]
 
 
 def _quoted(text: str) -> str:

@@ -2,7 +2,7 @@
 
 import math
 import unicodedata
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Collection, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeVar
 
 from offload_disk.errors import ArgumentError
 from offload_disk.generation import limits
+from offload_disk.generation.samplers import Sampling
 from offload_disk.recipes.choices import Argument, Choices
 
 T = TypeVar("T")
@@ -26,6 +27,7 @@ ARGUMENT_NAMES = {
     "steps": ("num_inference_steps",),
     "frames": ("num_frames", "video_length", "frames"),
     "fps": ("frame_rate", "fps", "target_fps"),
+    "shift": ("shift",),
     "count": ("num_images_per_prompt", "num_videos_per_prompt", "num_waveforms_per_prompt", "batch_size"),
 }
 
@@ -67,6 +69,12 @@ class Request:
     others: Mapping[str, Any] = field(default_factory=dict)  # arguments by the pipeline's own names, as JSON has them
     ip_adapter_scales: Sequence[float] = ()
     vae_tiling: bool = False
+    sampling: Sampling = field(default_factory=Sampling)
+    literal_prompts: bool = False  # without weights, and cut at the end of CLIP's window
+    upscale: float | None = None  # the factor
+    upscale_strength: float | None = None
+    is_grid: bool = False
+    tentative: Collection[str] = ()  # of "size" and "frames", those to drop if the pipeline has no use for them
     together: int | Literal["auto"] = "auto"
     expects_prompt: bool = False  # it has none, but chooses the pipeline as if it had
 
@@ -91,6 +99,8 @@ class Request:
                 raise ArgumentError(f"The scale of {flag_of(setting)} must be a finite number.")
         for text in self.negative_prompts:
             limits.PROMPT_LENGTH.check(len(text), "--negative-prompt")
+        self._check_sigmas()
+        self._check_upscale()
         self.check_size()
 
     @cached_property
@@ -103,10 +113,11 @@ class Request:
             "video": self.videos,
             "mask": self.masks,
             "guidance": self.guidances,
-            "steps": self.steps,
+            "steps": self._steps,
             "frames": self.frames,
             "fps": self.fps,
             "count": self.count,
+            "shift": self.sampling.shift,
         }
         return {setting: value for setting, value in values.items() if value}
 
@@ -121,7 +132,7 @@ class Request:
         """The model, with the arguments that choose its pipeline."""
         others = [Argument((name,), value) for name, value in self.others.items()]
         settings = [Argument(self.names[setting], value) for setting, value in self.given.items()]
-        return replace(self.model, arguments=[*others, *settings])
+        return replace(self.model, arguments=[*others, *settings], upscales=self.upscale is not None)
 
     def check_size(self, takes_one_image: bool = False) -> None:
         """Refuse too many combinations without making them. Only the pipeline tells whether images count."""
@@ -140,12 +151,33 @@ class Request:
             _or_unset(self.videos),
             _or_unset(self.masks),
             product(*self.lora_scales),
-            _or_unset(self.steps),
+            _or_unset(self._steps),
             _or_unset(self.guidances),
             self.seeds,
         )
         prompts = enumerate(_or_unset(self.prompts), 1)
         return [Job(*prompt, *rest) for prompt, rest in product(prompts, dict.fromkeys(combinations))]
+
+    @property
+    def _steps(self) -> Sequence[int]:
+        return [len(self.sampling.sigmas)] if isinstance(self.sampling.sigmas, tuple) else self.steps
+
+    def _check_sigmas(self) -> None:
+        if self.sampling.sigmas is not None and (clash := self.others.keys() & {"sigmas", "timesteps"}):
+            raise ArgumentError(f"--args sets {min(clash)!r}, and so does --sigmas. Keep one of them.")
+        if self.steps and list(self.steps) != list(self._steps):
+            raise ArgumentError(f"--sigmas lists {self._steps[0]:,} steps. Leave out --steps.")
+
+    def _check_upscale(self) -> None:
+        if self.upscale is None:
+            if self.upscale_strength is not None:
+                raise ArgumentError("--upscale-strength needs --upscale.")
+            return
+        if not 1 < self.upscale <= limits.UPSCALE_FACTOR:
+            raise ArgumentError(f"--upscale must be above 1 and at most {limits.UPSCALE_FACTOR}, not {self.upscale}.")
+        if self.upscale_strength is not None and not 0 < self.upscale_strength <= 1:
+            raise ArgumentError(f"--upscale-strength must be above 0 and at most 1, not {self.upscale_strength}.")
+        limits.SIDE.check(round(max(self.size or (0,)) * self.upscale), "The result of --upscale")
 
 
 def flag_of(setting: str) -> str:

@@ -10,8 +10,10 @@ from offload_disk.errors import ArgumentError, OffloadError
 from offload_disk.generation.arguments import guidance_names
 from offload_disk.generation.request import Request, clean_prompt
 from offload_disk.generation.sizes import default_size
+from offload_disk.generation.upscaling import upscaling_for
 from offload_disk.recipes.interfaces import Interface
 from offload_disk.recipes.recipe import Recipe
+from offload_disk.recipes.schedulers import follows_a_flow
 
 _ANY_FILE = Path("input")  # to ask which pipeline an input would choose; never opened
 
@@ -33,6 +35,10 @@ class Settings:
     mask: Path | None = None
     strength: float | None = None  # how far an input image is changed, from 0 to 1
     lora_scales: Sequence[float] | None = None  # one for each LoRA, in the order of loading
+    scheduler: str | None = None  # this and the next as their flags take them
+    sigmas: str | None = None
+    shift: float | None = None
+    upscale: float | None = None  # a latent upsampler is there only if the model was loaded with a factor
 
     def applied_to(self, request: Request) -> Request:
         if self.lora_scales is not None and len(self.lora_scales) != len(request.lora_scales):
@@ -56,6 +62,8 @@ class Settings:
             "images": self.images,
             "others": None if self.strength is None else {**request.others, "strength": self.strength},
             "lora_scales": self.lora_scales and [[scale] for scale in self.lora_scales],
+            "sampling": request.sampling.changed(self.scheduler, self.sigmas, self.shift),
+            "upscale": self.upscale,
             "expects_prompt": False,
         }
         return replace(request, **{name: value for name, value in changes.items() if value is not None})
@@ -73,6 +81,13 @@ def defaults_of(recipe: Recipe, request: Request, pipe: Any) -> dict[str, Any]:
             defaults[setting] = given[0] if isinstance(given, Sequence) else given
     if {"width", "height"} <= interface.inputs.keys():
         defaults["size"] = request.size or default_size(pipe, interface)
+    if (scheduler := getattr(pipe, "scheduler", None)) is not None:
+        sampling = request.sampling
+        defaults |= {"scheduler": sampling.scheduler, "sigmas": sampling.sigmas_text}
+        defaults |= {"shift": sampling.shift} if follows_a_flow(scheduler) else {}
+    with suppress(OffloadError):
+        upscaling_for(recipe, replace(request, upscale=request.upscale or 2.0, size=None))
+        defaults["upscale"] = request.upscale
     if request.lora_scales:
         defaults["lora_scales"] = [scales[0] for scales in request.lora_scales]
     with_image = replace(request, images=[_ANY_FILE])

@@ -20,7 +20,7 @@ from offload_disk.recipes.interfaces import Medium
 
 _H264 = ("libx264", {"crf": "10"})
 # FFmpeg's names for the container, the video's codec with its options, and the sound's codec.
-_CONTAINERS: dict[str, tuple[str, Any, str]] = {
+CONTAINERS: dict[str, tuple[str, Any, str]] = {
     ".mp4": ("mp4", _H264, "aac"),
     ".mkv": ("matroska", _H264, "aac"),
     ".mov": ("mov", _H264, "aac"),
@@ -33,7 +33,7 @@ SUFFIXES = {  # the usual one first
     Medium.VIDEO: (".mp4", ".mkv", ".mov", ".webm", ".gif", ".webp"),
     Medium.SOUND: (".wav", ".flac"),
 }
-_MOST_IN_EXIF = 64_000  # bytes: a JPEG's EXIF block ends at 64 KiB
+MOST_IN_EXIF = 64_000  # bytes: a JPEG's EXIF block ends at 64 KiB
 _FASTEST_GIF = 50  # frames per second. Browsers show a shorter frame for a tenth of a second.
 # FFmpeg's numbers for the BT.709 matrix and primaries, the sRGB transfer function, and limited range.
 _COLOUR_TAGS = {"colorspace": 1, "color_primaries": 1, "color_trc": 13, "color_range": 1}
@@ -45,11 +45,11 @@ def write(clip: Clip, file: Path, parameters: str) -> None:
     suffix = file.suffix.lower()
     parameters = parameters.encode(errors="replace").decode()  # a file's name may be no valid text
     with explained(f"Cannot write {file}"), atomic_write(file) as temporary:
-        (_write_container if suffix in _CONTAINERS else _write_pictures)(clip, temporary, suffix, parameters)
+        (_write_container if suffix in CONTAINERS else _write_pictures)(clip, temporary, suffix, parameters)
     if suffix == ".gif" and (clip.fps or 0) > _FASTEST_GIF:
         message = f"{file} has lost frames, since a GIF plays at most {_FASTEST_GIF} a second. An .mp4 would keep them."
         warnings.warn(message, OffloadWarning, stacklevel=1)
-    if clip.sound is not None and suffix not in _CONTAINERS:
+    if clip.sound is not None and suffix not in CONTAINERS:
         warnings.warn(f"{file} has lost its sound. An .mp4 would keep it.", OffloadWarning, stacklevel=1)
 
 
@@ -82,10 +82,10 @@ def _timed(frames: list[Image.Image], fps: float, is_gif: bool) -> tuple[list[Im
 
 def _exif(parameters: str) -> bytes:
     """An EXIF block with only a UserComment. Pillow would give that the type BYTE, and readers expect UNDEFINED."""
-    if len(parameters.encode("utf-16-be")) > _MOST_IN_EXIF:  # the settings on the last line go before the prompts
+    if len(parameters.encode("utf-16-be")) > MOST_IN_EXIF:  # the settings on the last line go before the prompts
         prompts, _, settings = parameters.rpartition("\n")
-        settings = _shortened(f"\n{settings}", _MOST_IN_EXIF // 2)
-        parameters = _shortened(prompts, _MOST_IN_EXIF - len(settings.encode("utf-16-be"))) + settings
+        settings = _shortened(f"\n{settings}", MOST_IN_EXIF // 2)
+        parameters = _shortened(prompts, MOST_IN_EXIF - len(settings.encode("utf-16-be"))) + settings
     comment = b"UNICODE\0" + parameters.encode("utf-16-be")
     header = struct.pack(">2sHI", b"MM", 42, 8)
     directory = struct.Struct(">HHHIII")  # one entry (tag, type, count, offset of its value), and no next directory
@@ -102,7 +102,7 @@ def _shortened(text: str, nbytes: int) -> str:
 def _write_container(clip: Clip, file: Path, suffix: str, parameters: str) -> None:
     import av
 
-    kind, video_codec, sound_codec = _CONTAINERS[suffix]
+    kind, video_codec, sound_codec = CONTAINERS[suffix]
     # As an open file, since FFmpeg takes a name with a colon for a protocol.
     with file.open("w+b") as stream, av.open(stream, "w", format=kind) as container:
         container.metadata["comment"] = parameters

@@ -30,7 +30,8 @@ class Choices:
     components: Sequence[Named] = ()  # without a name, the denoiser
     left_out: Sequence[str] = ()  # components
     pipeline: str | None = None
-    scheduler: str | None = None
+    suggested_pipeline: str | None = None  # by the metadata of an earlier result, which is not trusted
+    upscales: bool = False  # so the model's latent upsampler is wanted, if it has one
     loras: Sequence[Named] = ()  # with a name, for that component alone
     ip_adapters: Sequence[str] = ()
     embeddings: Sequence[Named] = ()  # textual inversions, by token

@@ -7,7 +7,7 @@ from typing import Any
 
 from offload_disk.errors import ArgumentError
 from offload_disk.recipes.checkpoint import Checkpoint, find_class
-from offload_disk.recipes.choices import Argument
+from offload_disk.recipes.choices import Argument, Choices
 from offload_disk.recipes.failures import check_name
 from offload_disk.recipes.interfaces import Interface, Medium, assign, classic_interface, medium_of, modular_interface
 
@@ -20,6 +20,22 @@ _TASKS = {
     Medium.IMAGE: ("Img2Img", "ImageToVideo", "Image2Video"),
 }
 _ENDING = re.compile(rf"({'|'.join(chain(_INPAINTING, *_TASKS.values()))})?Pipeline$")
+
+
+def pipeline_for(checkpoint: Checkpoint, choices: Choices, given: Mapping[str, Any]) -> Interface:
+    """A suggested class counts only if it works on the same models, since some download others when they are made."""
+    usual = choose_pipeline(checkpoint, choices.pipeline, choices.arguments, given, choices.left_out)
+    name = choices.suggested_pipeline
+    if choices.pipeline or name is None or name == str(usual):
+        return usual
+    other = choose_pipeline(checkpoint, name, choices.arguments, given, choices.left_out)
+    if other.is_modular:
+        is_related = str(usual).startswith(name.removesuffix("ModularPipeline"))
+    else:
+        is_related = other.components.keys() <= usual.components.keys() and not other.is_combined
+    if not is_related:
+        raise ArgumentError(f"The file of --like was made by {other}. Add --pipeline {other}, or --without pipeline.")
+    return other
 
 
 def choose_pipeline(

@@ -10,6 +10,7 @@ import torch
 from offload_disk.errors import OffloadError
 from offload_disk.integrations.loading import casts_left_out, load_component, scheduler_for_file
 from offload_disk.integrations.pipelines import models_of
+from offload_disk.recipes.checkpoint import find_class
 from offload_disk.recipes.completeness import check_loaded, check_tensors, check_tokenizers
 from offload_disk.recipes.conditioners import load_embeddings, load_ip_adapters
 from offload_disk.recipes.failures import explained
@@ -18,13 +19,12 @@ from offload_disk.recipes.loras import load_loras
 from offload_disk.recipes.parts import Part
 from offload_disk.recipes.recipe import Recipe
 from offload_disk.recipes.replacements import combining_class
-from offload_disk.recipes.schedulers import converted
 from offload_disk.recipes.sources import INDEXES
 
 
 def download(recipe: Recipe) -> None:
     """Get every file that `load` reads, and refuse the damaged ones."""
-    for part in recipe.models:
+    for part in filter(None, (*recipe.models, recipe.upsampler)):
         part.fetch_weights()
 
 
@@ -50,6 +50,14 @@ def load(recipe: Recipe, offload_early: Callable[[Any], object] | None = None) -
     load_loras(pipe, recipe.loras)
     load_embeddings(pipe, recipe.embeddings)
     return pipe
+
+
+def load_upsampling(recipe: Recipe, vae: Any) -> Any:
+    """The pipeline around the recipe's latent upsampler, or None. Call it inside `low_memory_loading`."""
+    if (part := recipe.upsampler) is None:
+        return None
+    cls = find_class("diffusers", part.cls.__name__.replace("UpsamplerModel", "UpsamplePipeline"))
+    return cls(vae, _load_model(part, recipe.dtype_of(part.name)))
 
 
 def casts_late(recipe: Recipe, part: Part) -> bool:
@@ -94,8 +102,6 @@ def assemble(recipe: Recipe, models: Mapping[str, Any]) -> Any:
     if any(part.name == "scheduler" and part.is_own for part in recipe.parts):
         for file in filter(None, (part.file for part in recipe.denoisers)):
             put(pipe, scheduler=scheduler_for_file(file.fetch(), pipe.scheduler))
-    if recipe.scheduler is not None:
-        put(pipe, scheduler=converted(pipe.scheduler, recipe.scheduler))
     return pipe
 
 

@@ -13,14 +13,13 @@ from offload_disk.errors import ArgumentError, OffloadError
 from offload_disk.recipes import replacements
 from offload_disk.recipes.checkpoint import Checkpoint, find_checkpoint, find_class
 from offload_disk.recipes.choices import Choices
-from offload_disk.recipes.classes import choose_pipeline
+from offload_disk.recipes.classes import pipeline_for
 from offload_disk.recipes.conditioners import Embedding, find_embeddings, find_ip_adapters
 from offload_disk.recipes.failures import check_name
 from offload_disk.recipes.folders import LocalFolder
 from offload_disk.recipes.interfaces import Interface
 from offload_disk.recipes.loras import Lora, find_loras
 from offload_disk.recipes.parts import CONFIG, Part, check_variants, described_class, is_denoiser, is_model
-from offload_disk.recipes.schedulers import find_scheduler
 from offload_disk.recipes.sources import INDEXES, File
 
 _COMPUTED_IN = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
@@ -34,7 +33,7 @@ class Recipe:
     dtypes: Mapping[str, torch.dtype]  # those that were asked for, by component or "default"
     fp8: bool
     left_out: Sequence[str]  # components
-    scheduler: Any = None
+    upsampler: Part | None = None  # of latents, between two stages. It is no component of the pipeline.
     loras: Sequence[Lora] = field(default_factory=list)
     ip_adapters: Sequence[File] = field(default_factory=list)
     embeddings: Sequence[Embedding] = field(default_factory=list)
@@ -64,23 +63,21 @@ class Recipe:
     def for_arguments(self, choices: Choices) -> "Recipe":
         """The same models in the pipeline that `choices.arguments` select. This reads no file."""
         given = {part.name: part.cls for part in self.parts if not part.is_own}
-        interface = choose_pipeline(self.checkpoint, choices.pipeline, choices.arguments, given, self.left_out)
+        interface = pipeline_for(self.checkpoint, choices, given)
         # A modular pipeline has only the components that the arguments of its loading have needed.
         saved = interface.components.keys() & self.checkpoint.components.keys() if interface.is_modular else set()
         if missing := saved - {*self.left_out, *(part.name for part in self.parts)}:
             raise ArgumentError(f"These inputs need {', '.join(sorted(missing))}. Give them when the model is loaded.")
         if unused := [part.name for part in self.denoisers if part.name not in interface.components]:
-            raise ArgumentError(
-                f"These inputs choose {interface}, which has no use for the {unused[0]} that is loaded."
-            )
+            raise ArgumentError(f"These inputs need {interface}, which would not use the {unused[0]}.")
         return replace(self, interface=interface)
 
     def identity(self) -> list[Any]:
         """What differs between two recipes that make different pictures."""
         settings = {name: value for name, value in self.checkpoint.settings.items() if name[0] != "_"}
         return [
-            [str(self.interface), settings, self.dtypes, self.fp8, self.scheduler and self.scheduler.__name__],
-            [part.identity() for part in self.parts],
+            [str(self.interface), settings, self.dtypes, self.fp8],
+            [part.identity() for part in filter(None, (*self.parts, self.upsampler))],
             [(lora.file.identity(), lora.component) for lora in self.loras],
             [file.identity() for file in self.ip_adapters],
             [(embedding.file.identity(), embedding.token) for embedding in self.embeddings],
@@ -122,10 +119,12 @@ def resolve(choices: Choices, for_plan: bool = False) -> Recipe:
     if not checkpoint.index and not for_plan:
         raise ArgumentError(f"{checkpoint} has no {INDEXES[0]}. Name the folder of a whole diffusers pipeline.")
     given = replacements.find_all(choices, checkpoint, may_download=not for_plan)
+    upsampler = replacements.find_upsampler(given, checkpoint, choices.variant) if choices.upscales else None
+    given = [each for each in given if upsampler is None or each.name != upsampler.name]
     interface = None
     if not for_plan or choices.pipeline or find_class("diffusers", checkpoint.index.get("_class_name", "")):
         classes = {each.name: each.described_class() for each in given}
-        interface = choose_pipeline(checkpoint, choices.pipeline, choices.arguments, classes, choices.left_out)
+        interface = pipeline_for(checkpoint, choices, classes)
     elif given or choices.loras or choices.ip_adapters:
         raise ArgumentError(f"{checkpoint} is no pipeline of diffusers, so nothing can be added to it.")
 
@@ -134,7 +133,7 @@ def resolve(choices: Choices, for_plan: bool = False) -> Recipe:
     replaced = {*choices.left_out, *(each.name for each in given)}
     parts = _own_parts(checkpoint, interface, replaced, choices.variant, for_plan)
     dtypes = {name: getattr(torch, dtype) for name, dtype in choices.dtypes.items()}
-    recipe = Recipe(checkpoint, interface, parts, dtypes, choices.fp8, choices.left_out)
+    recipe = Recipe(checkpoint, interface, parts, dtypes, choices.fp8, choices.left_out, upsampler)
     if interface is not None:
         recipe = _with_additions(recipe, choices, given)
     _check(recipe, choices.variant, for_plan)
@@ -189,12 +188,9 @@ def _with_additions(recipe: Recipe, choices: Choices, given: Sequence[replacemen
     ip_adapters = find_ip_adapters(choices.ip_adapters, interface)
     if ip_adapters and all(part.name != "image_encoder" for part in parts):
         parts.append(replacements.image_encoder_beside(ip_adapters[0], interface))
-    if choices.scheduler and "scheduler" not in interface.components:
-        raise ArgumentError(f"{interface} takes no --scheduler.")
     return replace(
         recipe,
         parts=parts,
-        scheduler=choices.scheduler and find_scheduler(choices.scheduler),
         loras=find_loras(choices.loras, interface, [part.name for part in parts]),
         ip_adapters=ip_adapters,
         embeddings=find_embeddings(choices.embeddings, interface),

@@ -77,6 +77,23 @@ def image_encoder_beside(adapter: File, interface: Interface) -> Part:
     return Part("image_encoder", described_class(folder, interface.components["image_encoder"]), folder, is_own=False)
 
 
+def find_upsampler(given: Sequence[Given], checkpoint: Checkpoint, variant: str | None) -> Part | None:
+    """The model that enlarges latents. LTX-2 has it in a folder that its index does not list."""
+    name = "latent_upsampler"
+    own = checkpoint.folder.below(name)
+    chosen = next((each for each in given if each.name == name), Given(name, None, None))
+    configs = chosen.configs or (own if CONFIG in own.names else None)
+    if chosen.file is not None:
+        part = in_file(name, None, chosen.file, configs)
+    elif configs is not None:
+        part = Part(name, described_class(configs, ()), configs, variant=variant, is_own=False)
+    else:
+        return None
+    if not getattr(part.cls, "__name__", "").endswith("LatentUpsamplerModel"):
+        raise ArgumentError(f"--upscale: {part.folder} holds no latent upsampler that this diffusers knows.")
+    return part
+
+
 def _as_part(given: Given, checkpoint: Checkpoint, interface: Interface, variant: str | None) -> Part:
     name, listed = given.name, checkpoint.components.get(given.name)
     own = listed and find_class(listed.library, listed.class_name)

@@ -23,6 +23,8 @@ RUN = """
     --stage-checkpoint --no-stage-checkpoint --io-backend
     --reuse-results --no-reuse-results --share-passes --no-share-passes --compress --together
     --video --mask --component --scheduler --ip-adapter --textual-inversion
+    --sigmas --shift --prediction --upscale --upscale-strength --literal-prompts --like --without
+    --max-activation-memory
 """
 FLAGS = {
     "run": RUN,

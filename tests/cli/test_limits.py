@@ -23,7 +23,7 @@ PAST_A_LIMIT = {
     "scales of many LoRAs": (["--lora", "a:0.5,1"] * 100, "too many results"),
     "sweep of batches": (["--seed", MANY, "--args", '{"batch_size": 1000}'], "5,000,000 results"),
     "steps": (["--steps", "1000000000"], "--steps has 1,000,000,000 steps, and the limit is 10,000"),
-    "steps of 400 digits": (["--steps", LONG[:400]], "too many steps"),
+    "steps of 400 digits": (["--steps", LONG[:400]], "--steps has 400 digits"),
     "steps of 5,000 digits": (["--steps", LONG], "--steps"),
     "count": (["--count", "1000000000"], "the limit is 1,024"),
     "frames": (["--frames", "1000000000"], "the limit is 20,000"),
@@ -64,7 +64,7 @@ def test_a_benchmark_past_its_limits_is_refused(line):
 def test_flags_at_their_limits_are_taken():
     seeds, prompts = ",".join(map(str, range(50))), ["a" * 50_000, "b"]
     nested = '{"a": ' * 32 + "1" + "}" * 32
-    flags = GenerationFlags(prompts, steps=10_000, size="16384", frames=20_000, count=1000, seed=seeds, args=[nested])
+    flags = GenerationFlags(prompts, steps="10000", size="16384", frames=20_000, count=1000, seed=seeds, args=[nested])
     assert len(read_request("sd", flags, OutputFlags(), ModelFlags()).jobs(takes_one_image=True)) == 100
 
 

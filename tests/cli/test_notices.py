@@ -18,7 +18,8 @@ from tests.support.loras import lora_for
 def test_a_run_shows_its_bar_and_a_real_warning_and_nothing_else(workplace, request):
     save_file(lora_for(models.unet(), "unet"), "style.safetensors")
     line = (
-        f"-m offload_disk run sd -p '{'a long prompt ' * 9}' --steps 1 --size 16 --dtype bf16 --lora style.safetensors"
+        f"-m offload_disk run sd -p '{'a long prompt ' * 9}' --literal-prompts --steps 1 --size 16 "
+        "--dtype bf16 --lora style.safetensors"
     )
     environment = os.environ | {"PYTHONPATH": str(request.config.rootpath)}
     ran = subprocess.run([sys.executable, *shlex.split(line)], env=environment, capture_output=True, text=True)

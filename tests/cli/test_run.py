@@ -411,7 +411,7 @@ MISTAKES = {
     "sd -p a --component vae=sd --component vae=flux": "vae is given twice",
     "sd -p a --component tokenizer=bad.safetensors": "comes from a folder",
     "sd -p a --config vae=sd": "no single file is given for 'vae'",
-    "sd -p a --scheduler Euler": "Did you mean",
+    "sd -p a --scheduler eulr": "Did you mean 'euler'",
     "sd -p a --scheduler FlowMatchEulerDiscreteScheduler": "trained for diffusion",
     "flux -p a --scheduler DDIM": "trained for flow matching",
     "ddpm --ip-adapter bad.safetensors": "takes no --ip-adapter",

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.usefixtures("workplace")
 
 @contextmanager
 def loaded(name, **model_flags):
-    flags = GenerationFlags(steps=2, size="16", together="4")
+    flags = GenerationFlags(steps="2", size="16", together="4")
     request = read_request(name, flags, OutputFlags(), ModelFlags(**model_flags), assume_prompt=True)
     options = checked_offload_options(OffloadFlags(max_host_memory="100kB", persistence_threshold="0"), "cpu")
     with closing(LoadedModel(checked_recipe(request, options), request, options)) as model:
@@ -43,11 +43,13 @@ def test_submitted_settings_give_the_files_of_run():
         f"--lora style.safetensors --image start.png {args(strength=0.5)}": Settings(
             "a fox", images=[Path("start.png")], strength=0.5
         ),
-        "--lora style.safetensors --steps 3 --guidance 2": Settings("a fox", steps=3, guidance=2.0),
+        "--lora style.safetensors --steps 3 --guidance 2 --scheduler euler_a": Settings(
+            "a fox", steps=3, guidance=2.0, scheduler="Euler a"
+        ),
     }
     with loaded("sd", lora=["style.safetensors"]) as model:
         assert model.defaults() == {
-            **dict.fromkeys(["prompt", "negative_prompt", "images", "mask"]),
+            **dict.fromkeys(["prompt", "negative_prompt", "images", "mask", "scheduler", "sigmas", "upscale"]),
             "seed": 0,
             "steps": 2,
             "guidance": 7.5,

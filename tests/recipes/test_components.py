@@ -142,8 +142,8 @@ def test_a_scheduler_that_gives_the_noise_level_in_other_terms_is_refused(own, o
 
 
 def test_a_scheduler_that_the_pipeline_fails_on_is_named():
-    error = invoke(f"flux {SMALL} {SHORT} --scheduler DPMSolverMultistep").stderr
-    assert "AssertionError in DPMSolverMultistepScheduler.set_timesteps" in error and "--scheduler" in error
+    error = invoke(f"sd {SMALL} --scheduler RePaint").stderr
+    assert "StableDiffusionPipeline failed" in error and "--scheduler" in error
 
 
 def test_an_ip_adapter_with_its_encoder_beside_it():

@@ -13,4 +13,4 @@ def run(
 
     from offload_disk.cli.run.launch import launch
 
-    launch(request, saving, offloading, is_from_file=bool(generation.prompts))
+    launch(request, generation, saving, offloading)

@@ -1,10 +1,11 @@
 """Check a run against its model's configs, and deal its outputs out to the ranks."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from offload_disk.cli.checks import checked_offload_options, checked_recipe
 from offload_disk.cli.notices import without_loading_bars
-from offload_disk.cli.options import OffloadFlags, OutputFlags
+from offload_disk.cli.options import GenerationFlags, OffloadFlags, OutputFlags
 from offload_disk.cli.run.ranks import Ranks, join_ranks
 from offload_disk.cli.run.work import generate
 from offload_disk.errors import OffloadError
@@ -15,21 +16,25 @@ from offload_disk.generation.request import Request
 from offload_disk.recipes.paths import expanded
 
 
-def launch(request: Request, saving: OutputFlags, offloading: OffloadFlags, is_from_file: bool) -> None:
-    """`is_from_file` says whether the prompts are."""
+def launch(request: Request, generation: GenerationFlags, saving: OutputFlags, offloading: OffloadFlags) -> None:
+    is_from_file = bool(generation.prompts)
     trace = saving.trace and expanded(saving.trace)
     if trace is not None:
         outputs.check_trace(trace)
     with join_ranks() as ranks:
+        if "random" in (generation.seed or "").lower():
+            request = replace(request, seeds=ranks.gather(request.seeds)[0])  # each rank has drawn its own
+            if ranks.rank == 0:
+                print(f"Seed {','.join(map(str, request.seeds))}")
         offload_options = checked_offload_options(offloading, ranks.own_device(offloading.device))
         with without_loading_bars():
             recipe = checked_recipe(request, offload_options)
             calls = Calls(recipe, request)
-            if is_from_file or (len(calls.jobs) > 1 and not saving.grid):
-                wanted = outputs.in_folder(calls, saving.output, saving.grid, is_from_file)
+            if is_from_file or (len(calls.jobs) > 1 and not request.is_grid):
+                wanted = outputs.in_folder(calls, saving.output, request.is_grid, is_from_file)
                 wanted = _unfinished(wanted, calls.count, ranks)
             else:
-                wanted = [outputs.in_file(calls, saving.output, saving.grid)]
+                wanted = [outputs.in_file(calls, saving.output, request.is_grid)]
             outcomes = ranks.gather(generate(calls, wanted[ranks.rank :: ranks.count], offload_options, trace, ranks))
 
     if ranks.rank == 0:
