@@ -120,7 +120,15 @@ def denoised(scheduler, is_flow, **schedule):
     return sample
 
 
-SOLVERS = ["euler", "euler_a", "heun", "uni_pc", "deis", "sa_solver", *(name for name in SAMPLERS if name.startswith("dpmpp"))]
+SOLVERS = [
+    "euler",
+    "euler_a",
+    "heun",
+    "uni_pc",
+    "deis",
+    "sa_solver",
+    *(name for name in SAMPLERS if name.startswith("dpmpp")),
+]
 
 
 @pytest.mark.parametrize("sigmas", [None, "karras", "exponential", "beta", "simple", "normal", "1,0.7,0.4,0.2,0.1"])
