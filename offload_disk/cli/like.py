@@ -53,6 +53,8 @@ _SETTINGS: dict[str, tuple[tuple[str, ...], Callable[[str], Any]]] = {
     "vae_tiling": (("VAE tiling",), bool),
     "dtype": (("Dtype",), lambda text: [text]),
     "fp8": (("FP8",), bool),
+    "cache": (("Cache",), str),
+    "compile": (("Compiled",), bool),
     "variant": (("Variant",), _variant),
 }
 # The flags that name something to open, by their names in the metadata.
@@ -61,6 +63,7 @@ _SOURCES = {
     "video": "Video",
     "mask": "Mask",
     "revision": "Revision",
+    "attention": "Attention",  # some backends download their kernels
     "component": "Components",
     "config": "Configs",
     "lora": "LoRAs",
@@ -168,7 +171,7 @@ def _sources(stored: StoredSettings, given: Mapping[str, Any], without: set[str]
     missing = []
     for flag, name in _SOURCES.items():
         items = [] if flag in without else parse_list(stored.settings.get(name, ""))
-        typed = [given[flag]] if flag == "revision" and flag in given else list(map(str, given.get(flag, ())))
+        typed = [given[flag]] if isinstance(given.get(flag), str) else list(map(str, given.get(flag, ())))
         if flag == "component":
             named = {text.partition("=")[0] for text in typed}
             left_out = [item for item in items if re.fullmatch(r"[A-Za-z_]\w*=none", item)]

@@ -81,6 +81,11 @@ class ModelFlags:
         _Several, _model("bf16, fp16 or fp32. Repeatable, as in vae=fp32. Default: the checkpoint's.", "[NAME=]DTYPE")
     ] = None
     fp8: Annotated[bool, _model("Store and stream the denoiser in fp8.", None, "--fp8")] = False
+    attention: Annotated[str | None, _model("An attention backend of diffusers: flash, sage, ...", "NAME")] = None
+    cache: Annotated[str | None, _model("Skip similar steps: first-block:0.1 or taylorseer:3.", "NAME[:THRESHOLD]")] = (
+        None
+    )
+    compile: Annotated[bool, _model("Compile the denoiser's blocks.", None, "--compile")] = False
     component: Annotated[
         _Several, _model("Replace or add a component, from a hub id, a folder or a file. Repeatable.", "NAME=SOURCE")
     ] = None

@@ -6,6 +6,7 @@ from offload_disk.cli import spellings
 from offload_disk.cli.options import GenerationFlags, ModelFlags, OutputFlags
 from offload_disk.cli.prompts import read_prompts
 from offload_disk.errors import ArgumentError
+from offload_disk.generation.acceleration import Acceleration
 from offload_disk.generation.request import Request, clean_prompt
 from offload_disk.generation.samplers import Sampling
 from offload_disk.recipes.choices import Choices
@@ -55,6 +56,7 @@ def read_request(
         upscale_strength=flags.upscale_strength,
         is_grid=output.grid,
         tentative=tentative,
+        acceleration=Acceleration(model_flags.attention, model_flags.cache, model_flags.compile),
         together=spellings.parse_together(flags.together),
         expects_prompt=assume_prompt,
     )

@@ -165,6 +165,7 @@ class Calls:
             [self.guidance(job), self.steps(job), *map(self.setting, ("frames", "fps", "count"))],
             [request.size, request.others, request.ip_adapter_scales, request.vae_tiling, sorted(self._names)],
             [asdict(request.sampling), self.weighs_prompts, request.upscale, request.upscale_strength],
+            asdict(request.acceleration),
         ]
 
     @property

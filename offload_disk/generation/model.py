@@ -74,6 +74,8 @@ class LoadedModel:
         self.recipe, self.request = recipe, request
         self._empty = empty_pipeline(recipe, offload_options)
         self._rehearsing = threading.Lock()  # a tokenizer serves one thread at a time
+        if self._empty is not None:
+            request.acceleration.apply(self._empty)
         if self._empty is not None and request.vae_tiling:
             _check_tiling(self._empty)
         if self._empty is not None and first_task is not None:
@@ -189,6 +191,7 @@ def _load(recipe: Recipe, request: Request, options: dict[str, Any]) -> tuple[An
         if offload_of(denoiser := getattr(pipe, part.name)) is None:
             offload_early(denoiser)
         store_in_fp8(denoiser)
+    request.acceleration.apply(pipe)
     offload = enable_group_offload(pipe, **options)
     if request.vae_tiling:
         pipe.vae.enable_tiling()

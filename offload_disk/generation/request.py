@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeVar
 
 from offload_disk.errors import ArgumentError
 from offload_disk.generation import limits
+from offload_disk.generation.acceleration import Acceleration
 from offload_disk.generation.samplers import Sampling
 from offload_disk.recipes.choices import Argument, Choices
 
@@ -75,6 +76,7 @@ class Request:
     upscale_strength: float | None = None
     is_grid: bool = False
     tentative: Collection[str] = ()  # of "size" and "frames", those to drop if the pipeline has no use for them
+    acceleration: Acceleration = field(default_factory=Acceleration)
     together: int | Literal["auto"] = "auto"
     expects_prompt: bool = False  # it has none, but chooses the pipeline as if it had
 

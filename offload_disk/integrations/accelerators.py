@@ -1,5 +1,6 @@
 """Makes a denoiser compute faster with diffusers' attention backends, its step caches and `torch.compile`."""
 
+import inspect
 from typing import Any
 
 from torch import nn
@@ -16,19 +17,28 @@ from offload_disk.scheduling.model import FOR_ANY_SIZE
 def denoisers_of(target: Any) -> list[Any]:
     """A pipeline's, without its ControlNets, or the lone model."""
     models = {model: name for name, model in models_of(target).items() if "controlnet" not in name}
-    if found := [model for model, name in models.items() if role_of(model, name) is Role.DENOISER]:
-        return found
-    raise ArgumentError(f"{type(target).__name__} has no denoiser to make faster.")
+    return [model for model, name in models.items() if role_of(model, name) is Role.DENOISER]
+
+
+def has_backends(model: nn.Module) -> bool:
+    return any(hasattr(getattr(module, "processor", None), "_attention_backend") for module in model.modules())
 
 
 def use_attention(model: Any, name: str) -> None:
     """`name` is one of diffusers' backends."""
-    if not any(hasattr(getattr(module, "processor", None), "_attention_backend") for module in model.modules()):
+    if not has_backends(model):
         raise ArgumentError(f"diffusers cannot choose an attention backend for {type(model).__name__}.")
     try:
         model.set_attention_backend(name)
     except (ValueError, RuntimeError, ImportError, OSError) as error:
         raise ArgumentError(f"The attention backend {name} cannot be used: {error}") from error
+
+
+def has_cache_contexts(pipeline: Any) -> bool:
+    """Without a `cache_context` a cache fails, or takes one guidance pass for the other. Modular blocks set theirs."""
+    files = {inspect.getmodule(cls) for cls in type(pipeline).__mro__ if "__call__" in vars(cls)}
+    sources = map(inspect.getsource, filter(None, files))
+    return hasattr(pipeline, "blocks") or any("cache_context(" in source for source in sources)
 
 
 def use_cache(model: Any, name: str, threshold: float | None = None) -> None:

@@ -25,6 +25,7 @@ RUN = """
     --video --mask --component --scheduler --ip-adapter --textual-inversion
     --sigmas --shift --prediction --upscale --upscale-strength --literal-prompts --like --without
     --max-activation-memory
+    --attention --cache --compile
 """
 FLAGS = {
     "run": RUN,

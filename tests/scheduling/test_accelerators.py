@@ -9,7 +9,7 @@ from diffusers.models.transformers.transformer_qwenimage import QwenDoubleStream
 
 import offload_disk
 from offload_disk.errors import ArgumentError, OffloadWarning
-from offload_disk.integrations.accelerators import compile_blocks, denoisers_of, use_attention, use_cache
+from offload_disk.integrations.accelerators import compile_blocks, use_attention, use_cache
 from tests.support import denoisers, models
 from tests.support.denoisers import call_of, denoise
 from tests.support.offloading import stream
@@ -158,9 +158,18 @@ def test_a_subclass_of_a_declared_class_is_not_declared(twins_of):
         (lambda: use_cache(models.flux(), "tea"), "first-block or taylorseer"),
         (lambda: use_cache(models.unet(), "first-block"), "no first-block cache for UNet2D"),
         (lambda: compile_blocks(models.t5()), "no repeated blocks"),
-        (lambda: denoisers_of(models.vae()), "no denoiser"),
     ],
 )
 def test_what_cannot_be_done_is_refused(action, message):
     with pytest.raises(ArgumentError, match=message):
         action()
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n == "first-block" else exhaustive) for n in ACCELERATORS]
+)
+def test_chunked_passes_share_a_read(twins_of, name):
+    twins = accelerated(twins_of, name, max_activation_memory="900kB")
+    action = partial(guided, height=192, width=192, steps=3 + 2 * (name == "taylorseer"))
+    torch.testing.assert_close(action(twins.pipe), action(twins.plain), rtol=1e-4, atol=1e-4)
+    assert twins.stats.chunked_calls and twins.stats.passes_shared >= 2 and twins.stats.results_reused

@@ -36,9 +36,15 @@ def _savings(offload: Offload) -> str:
 
 
 def summarize(
-    offload: Offload, device: torch.device, generations: int, loading: float, generating: float, spilled: int
+    offload: Offload,
+    device: torch.device,
+    generations: int,
+    loading: float,
+    generating: float,
+    spilled: int,
+    advice: str,
 ) -> str:
-    """`loading` and `generating` are in seconds."""
+    """`loading` and `generating` are in seconds. `advice` is for a run that compute limits."""
     stats, plan = offload.stats(), step_plan(offload)
     each = f" ({generating / generations:.1f} s for each of {generations} generations)" if generations > 1 else ""
     memory = f"weights took at most {format_size(stats.peak_host_bytes)} of RAM"
@@ -51,6 +57,7 @@ def summarize(
     disk = [f"{format_size(read)} read with {stats.io_backend}, {format_size(int(read / generating))}/s"]
     if stats.bytes_mapped:
         disk.append(f"{format_size(stats.bytes_mapped)} mapped from the page cache")
+    limit = bottleneck(offload, generating)
     rows = {
         "Time": f"{loading:.1f} s loading, {generating:.1f} s generating{each}",
         "Disk": f"{'; '.join(disk)}; {stats.stall_seconds:.1f} s waiting for weights",
@@ -60,6 +67,6 @@ def summarize(
         ),
         "Savings": _savings(offload),
         "Memory": memory,
-        "Bottleneck": bottleneck(offload, generating),
+        "Bottleneck": f"{limit} {advice}".strip() if limit.startswith("Compute") else limit,
     }
     return "\n".join(f"{label:<12}{text}" for label, text in rows.items())

@@ -47,7 +47,8 @@ def generate(
         spilled = spilled_bytes(offload_options["offload_to_disk_path"], started_at)
         if len(errors) == len(tasks) and ranks.count == 1:
             raise errors[0]
-        summary = summarize(model.offload, model.pipe.device, len(tasks), loaded - started, finished - loaded, spilled)
+        times, advice = (loaded - started, finished - loaded), model.request.acceleration.advice(model.pipe)
+        summary = summarize(model.offload, model.pipe.device, len(tasks), *times, spilled, advice)
         return Outcome(summary, list(map(str, errors)))
 
 
