@@ -70,7 +70,7 @@ def test_an_adapter_streams_as_soon_as_it_has_to(cause, tmp_path):
         assert offload.stats().bytes_read > 0 and not list(tmp_path.glob("spill/*.safetensors"))
 
 
-@pytest.mark.parametrize("budget", [None, BUDGET])
+@pytest.mark.parametrize("budget", [pytest.param(None, marks=pytest.mark.exhaustive), BUDGET])
 @pytest.mark.parametrize("device", ["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_on_a_device(device, budget, tmp_path):
     file = train(build().float(), build().float(), TRAINERS["comfyui"], "diff", "diffusion_model.")

@@ -32,7 +32,7 @@ FAMILIES = {
 OTHER_FAMILIES = {"sd": models.sd_pipeline, "sd3": images.sd3_pipeline, "flux2": lambda: twin("Flux 2 Klein").build()}
 USUAL = {
     ("sdxl", "kohya", "tucker-locon"),
-    ("sdxl", "onetrainer", "dora-of-columns"),
+    ("qwen-image", "onetrainer", "dora-of-columns"),
     ("flux", "kohya", "decomposed-lokr"),
     ("flux", "comfyui", "diff"),
     ("qwen-image", "musubi", "loha"),
