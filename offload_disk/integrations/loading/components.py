@@ -35,8 +35,9 @@ def load_component(cls: Any, file: Path, config_folder: Path, dtype: torch.dtype
 def empty_component(cls: Any, file: Path, config_folder: Path, dtype: torch.dtype) -> EmptyComponent:
     """What `load_component` would give, or raise. No weight is read."""
     with reading():
-        tensors = read_file(file).tensors
-        empty = SingleFile(file, {name: _emptied(tensor) for name, tensor in tensors.items()}, StateDict({}))
+        full = read_file(file)
+        header = StateDict({}, full.stored.metadata)
+        empty = SingleFile(file, {name: _emptied(tensor) for name, tensor in full.tensors.items()}, header)
         module = _build(cls, empty, config_folder, dtype)
     weights = module.state_dict(keep_vars=True).values()
     in_file = {part.untyped_storage() for tensor in empty.tensors.values() for part in _parts(tensor)}
