@@ -19,7 +19,7 @@ from torch import Tensor
 
 from offload_disk.adapters.keys import DENOISER, UNNAMED, Entry
 from offload_disk.errors import ArgumentError, OffloadWarning
-from offload_disk.integrations.loading.readers import mapped_reading
+from offload_disk.integrations.loading.loaders import reading
 
 Source = str | os.PathLike[str] | Mapping[str, Tensor]
 
@@ -59,7 +59,7 @@ def read_adapter(source: Source, label: str | None = None) -> AdapterFile:
     try:
         path = _local_file(os.fspath(source))
         if path.suffix in _SAFETENSORS:
-            with mapped_reading(), safetensors.safe_open(path, "pt") as opened:
+            with reading(), safetensors.safe_open(path, "pt") as opened:
                 tensors, header = {key: opened.get_tensor(key) for key in opened.keys()}, opened.metadata() or {}  # noqa: SIM118
         else:
             tensors, header = torch.load(path, map_location="cpu", weights_only=True), {}
