@@ -94,6 +94,18 @@ class TimedGpu(TorchDispatchMode):
     def empty_cache(self):
         pass
 
+    def mem_get_info(self, device=None):
+        """The card is large, and stays empty."""
+        return 80 << 30, 80 << 30
+
+    def memory_allocated(self, device=None):
+        return 0
+
+    memory_reserved = memory_allocated
+
+    def memory_stats(self, device=None):
+        return {}
+
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if operator is not torch.ops.aten.copy_.default:
             return operator(*args, **kwargs or {})
