@@ -74,6 +74,10 @@ MAKERS = {
     "lightx2v/Qwen-Image-Lightning/Qwen-Image-Lightning-4steps-V1.0.safetensors": lambda path: save_file(
         lora_for(twin("Qwen-Image").build().transformer, "transformer"), path
     ),
+    **dict.fromkeys(
+        ["high_noise_model.safetensors", "low_noise_model.safetensors"],
+        lambda path: save_file(lora_for(models.wan(), "transformer"), path),
+    ),
     SDXL: lambda path: models.sdxl_pipeline().save_pretrained(path, variant="fp16"),
     "ByteDance/SDXL-Lightning/sdxl_lightning_4step_lora.safetensors": lambda path: save_file(
         lora_for(models.sdxl_pipeline().unet, "unet"), path

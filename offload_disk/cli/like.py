@@ -104,10 +104,11 @@ def like_the_file(model: str, typed: Flags) -> Flags:
         _warn(f"{file} was made with the model {stored.settings.get('Model')!r}, not {short_name(model)!r}.")
     has_same_inputs = all((name in given) == (_SOURCES[name] in stored.settings) for name in ("image", "video", "mask"))
     takes_pipeline = is_same_model and has_same_inputs and not without & {"pipeline", "component"}
-    generation, saving, loading = (
-        replace(group, **{each.name: taken[each.name] for each in fields(group) if each.name in taken})
-        for group in groups
-    )
+
+    def completed(group: Any) -> Any:
+        return replace(group, **{each.name: taken[each.name] for each in fields(group) if each.name in taken})
+
+    generation, saving, loading = map(completed, groups)
     tentative = tuple(name for name in ("size", "frames") if name in taken)
     return Flags(generation, saving, loading, stored.settings.get("Pipeline") if takes_pipeline else None, tentative)
 

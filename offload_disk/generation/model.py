@@ -211,5 +211,6 @@ def _load_upsampling(recipe: Recipe, pipe: Any, options: dict[str, Any]) -> Any:
         upsampling = loading.load_upsampling(recipe, getattr(pipe, "vae", None))
     if upsampling is not None:
         excluded = [name for name in options["exclude_modules"] if name in upsampling.components]
-        enable_group_offload(upsampling, **options | {"exclude_modules": excluded})
+        options = {**options, "exclude_modules": excluded}
+        enable_group_offload(upsampling, **options)
     return upsampling

@@ -15,12 +15,12 @@ from offload_disk.errors import ArgumentError
 from offload_disk.generation.samplers import CURVES, PREDICTIONS, SAMPLERS, Sampler, Sampling
 from offload_disk.recipes.schedulers import converted, find_scheduler, follows_a_flow, scheduler_names
 
-# Their steps depend on nothing of the schedule but `sigmas` and `timesteps`.
+# Their steps depend on nothing of the schedule but `sigmas` and `timesteps`, and can end at a sigma of zero.
 _TAKE_ANY_LEVELS = {
     f"{name}Scheduler"
     for name in (
         *("EulerDiscrete", "EulerAncestralDiscrete", "HeunDiscrete", "LMSDiscrete"),
-        *("DPMSolverMultistep", "DPMSolverSinglestep", "UniPCMultistep", "DEISMultistep", "SASolver"),
+        *("DPMSolverMultistep", "DPMSolverSinglestep", "UniPCMultistep"),
         *("FlowMatchEulerDiscrete", "FlowMatchHeunDiscrete", "FlowMatchLCM", "LTXEulerAncestralRF"),
     )
 }
@@ -74,7 +74,7 @@ def _shift(shift: float | None, cls: Any, is_flow: bool | None) -> dict[str, Any
     """One fixed shift, also where the checkpoint's depends on the size or stretches the last step."""
     if shift is None:
         return {}
-    if is_flow is False or not (_takes(cls, "shift") or cls.__name__ in _TAKE_ANY_LEVELS):
+    if is_flow is False or not (_takes(cls, "shift") or _takes(cls, "flow_shift") or cls.__name__ in _TAKE_ANY_LEVELS):
         raise ArgumentError(f"--shift is for flow-matching models, and {cls.__name__} takes none for this one.")
     return {"shift": shift, "flow_shift": shift, "use_dynamic_shifting": False, "shift_terminal": None}
 
@@ -138,6 +138,8 @@ def _with_levels_of(euler: Any, scheduler: Any, schedule: str | tuple[float, ...
             own_method(self, num_inference_steps, device=device, **passed, **shifting)
             return
         steps = num_inference_steps or len(next(iter(passed.values())))
+        if passed and self.order > 1:
+            _override(self, set_begin_index=_refuse_a_later_start)
         if isinstance(schedule, tuple):
             passed = {"sigmas": list(schedule) if is_flow else [*schedule, 0.0]}
         elif is_flow and schedule in ("trailing", "linspace"):
@@ -160,6 +162,13 @@ def _copy_levels(euler: Any, scheduler: Any) -> None:
     if scheduler.config.get("use_flow_sigmas") and _takes(type(scheduler), "use_flow_sigmas"):
         sigmas = sigmas.clamp(max=_MOST_NOISE)
     scheduler.sigmas, scheduler.timesteps = sigmas.to(scheduler.sigmas.device), timesteps
+
+
+def _refuse_a_later_start(scheduler: Any, begin_index: int = 0) -> None:
+    """A pipeline that passes noise levels takes each call of the model for a step, and so would skip too many."""
+    if begin_index:
+        raise ArgumentError("--scheduler heun cannot start from an image in this pipeline. Choose another sampler.")
+    scheduler._begin_index = 0
 
 
 def _override(scheduler: Any, **methods: Any) -> None:

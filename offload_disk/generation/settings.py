@@ -61,7 +61,7 @@ class Settings:
             "count": self.count,
             "images": self.images,
             "others": None if self.strength is None else {**request.others, "strength": self.strength},
-            "lora_scales": self.lora_scales and [[scale] for scale in self.lora_scales],
+            "lora_scales": [[scale] for scale in self.lora_scales or ()] or None,
             "sampling": request.sampling.changed(self.scheduler, self.sigmas, self.shift),
             "upscale": self.upscale,
             "expects_prompt": False,

@@ -20,7 +20,7 @@ from offload_disk.generation.schedulers import scheduler_for
 from offload_disk.generation.stored import read_settings
 from offload_disk.recipes.choices import Choices
 from offload_disk.recipes.recipe import resolve
-from tests.support.commands import SHORT, SMALL, args, assert_saved, pixels, plain, refusal, run
+from tests.support.commands import SHORT, SMALL, args, assert_saved, invoke, pixels, plain, refusal, run
 from tests.support.twins.twin import picture
 
 pytestmark = pytest.mark.usefixtures("workplace")
@@ -86,6 +86,7 @@ def test_a_solver_that_the_pipeline_would_fail_on_takes_its_levels():
     run(f"{line} --scheduler dpmpp_2m -o solver.png")
     euler, solver = (np.asarray(Image.open(file), float) for file in ("euler.png", "solver.png"))
     assert np.abs(euler - solver).max() <= 1
+    assert "heun cannot start from an image" in invoke(f"{line} --scheduler heun").stderr
 
 
 @pytest.mark.parametrize(
@@ -125,8 +126,6 @@ SOLVERS = [
     "euler_a",
     "heun",
     "uni_pc",
-    "deis",
-    "sa_solver",
     *(name for name in SAMPLERS if name.startswith("dpmpp")),
 ]
 
