@@ -2,13 +2,13 @@
 
 import re
 import shlex
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
 import diffusers
 import huggingface_hub
 import pytest
-from PIL import Image
 from safetensors.torch import save_file
 
 import offload_disk
@@ -17,6 +17,7 @@ from tests.support.commands import SHORT, STREAMED, args, invoke, run, sd3_pipel
 from tests.support.loras import lora_for
 from tests.support.media import ffmpeg, sound_of
 from tests.support.quantized_files import save_quantized
+from tests.support.serving import serving
 from tests.support.single_files import original_sd3, original_vae, save_t5_gguf, sd3
 from tests.support.twins.encoders import encoder
 from tests.support.twins.tasks import load_ip_adapter
@@ -119,6 +120,7 @@ TINY = {
 }
 TINY_IN_PYTHON = {
     r"\b(512|1024)\b": "16",
+    "1024x1024": "16x16",
     r"num_inference_steps=\d+": "num_inference_steps=2, max_sequence_length=16",
     r"range\(\d{3,}\)": "range(2)",
     r'max_device_memory="\w+", max_host_memory="\w+"': 'max_host_memory="150kB", persistence_threshold=0',
@@ -126,12 +128,15 @@ TINY_IN_PYTHON = {
 }
 
 
-def run_command(line):
+def run_command(line, servers):
+    """Returns the address of a server that it has started."""
     program, command, *words = shlex.split(line.replace("/nvme/", ""))
     assert program == "offload-disk"
     line = shlex.join(words)
+    tiny = next((flags for start, flags in TINY.items() if words and words[0].startswith(start)), "")
+    if command == "serve":
+        return servers.enter_context(serving(f"{line} --steps 2 {tiny}")).url
     if command == "run":
-        tiny = next(flags for start, flags in TINY.items() if words[0].startswith(start))
         saved = re.findall(r"Saved (.*)", run(f"{line} {STREAMED} --max-device-memory auto --steps 2 {tiny}").stdout)
         assert saved and all(Path(file).stat().st_size for file in saved)
     else:
@@ -154,15 +159,13 @@ def the_lora_has_learned(names):
     assert all(weight.any() for name, weight in names["model"].named_parameters() if "lora_B" in name)
 
 
-def the_server_survives_a_failed_request(names):
-    failed, again = names["submit"](7, 0), names["submit"]("a fox", 1)
-    assert failed.exception() is not None and again.result().tobytes() == Image.open("fox.png").tobytes()
-    names["worker"].shutdown()
+def the_server_has_saved_its_answer(names):
+    assert Path("fox.png").read_bytes() == Path("outputs/output.png").read_bytes()
 
 
 CHECKS = {
     "video": videos_have_sound,
-    "server": the_server_survives_a_failed_request,
+    "server": the_server_has_saved_its_answer,
     "train-a-lora": the_lora_has_learned,
 }
 
@@ -178,12 +181,13 @@ def test_a_page_runs(page, tmp_path, monkeypatch):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         MAKERS[name](Path(name))
     assert samples
-    names = {}
-    for language, code in samples:
-        if language == "python":
-            run_python(code, names)
-        for line in code.replace("\\\n", "").splitlines() if language == "sh" else ():
-            run_command(line)
+    names, url = {}, ""
+    with ExitStack() as servers:
+        for language, code in samples:
+            if language == "python":
+                run_python(code.replace("http://127.0.0.1:8000", url), names)
+            for line in code.replace("\\\n", "").splitlines() if language == "sh" else ():
+                url = run_command(line, servers) or url
     if "pipe" in names:
         assert offload_disk.offload_of(names["pipe"]).stats().bytes_read > 0
     if page.stem in CHECKS:

@@ -14,7 +14,7 @@ from offload_disk.cli.notices import quiet_notices
 from offload_disk.cli.versions import installed_version
 from offload_disk.errors import ArgumentError, OffloadError, OffloadWarning
 
-_COMMANDS = ("run", "plan", "doctor", "tune", "clean", "bench")
+_COMMANDS = ("run", "serve", "plan", "doctor", "tune", "clean", "bench")
 _FAILED, _WRONG_ARGUMENT, _INTERRUPTED = 1, 2, 130
 _FLAG_OF = {
     "onload_device": "--device",
@@ -61,7 +61,7 @@ class _Commands(TyperGroup):
             raise  # `| head` has seen enough, and Typer leaves quietly
         except (OffloadError, OSError) as error:
             message = str(error)
-            if ctx.invoked_subcommand in ("run", "plan"):  # the library names its keywords, and the user typed flags
+            if ctx.invoked_subcommand in ("run", "serve", "plan"):  # the library names keywords, not flags
                 message = _KEYWORD.sub(lambda match: _FLAG_OF[match[1]], message)
             _fail(message, _WRONG_ARGUMENT if isinstance(error, ArgumentError) else _FAILED)
 

@@ -29,6 +29,7 @@ RUN = """
 """
 FLAGS = {
     "run": RUN,
+    "serve": f"{re.sub('--grid|--trace', '', RUN)} --host --port --api-key --idle-release",
     "plan": f"{RUN} --compute-seconds --disk-speed --bus-speed --json",
     "doctor": "PATH --json",
     "tune": "PATH --seconds --size",
@@ -76,7 +77,7 @@ def test_the_commands_and_their_flags_are_these(commands):
 @pytest.mark.parametrize("name", FLAGS)
 def test_the_reference_has_every_flag_and_no_other(name, sections):
     documented = set(re.findall(r"`(--?[a-z][\w-]*|MODEL|PATH)[ `]", sections[name]))
-    described_under_run = set(RUN.split()) if name == "plan" else set()
+    described_under_run = set(RUN.split()) & set(FLAGS[name].split()) if name in ("plan", "serve") else set()
     assert documented - {"--help"} | described_under_run == set(FLAGS[name].split())
 
 

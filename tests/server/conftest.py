@@ -1,0 +1,1 @@
+from tests.support.commands import checkpoints, workplace  # noqa: F401
