@@ -37,9 +37,11 @@ def _enable_diffsynth(runner: Runner) -> None:
     for name, module in runner.modules.items():
         files = DiskMap([str(shard) for shard in runner.setup.shards if shard.parent.name == name], device)
         enable_vram_management(module, {torch.nn.Linear: AutoWrappedLinear}, config, limit, disk_map=files)
-        for layer in (each for each in module.modules() if isinstance(each, AutoWrappedLinear)):
+        layers = {each.weight: each for each in module.modules() if isinstance(each, AutoWrappedLinear)}
+        for weight in module.parameters():  # as after its own loader, none stays mapped
+            weight.data = (weight.new_zeros(()) if weight in layers else weight).to(device, copy=True).expand_as(weight)
+        for layer in layers.values():
             layer.preparing_dtype = layer.computation_dtype = layer.weight.dtype  # diffusers keeps some in fp32
-            layer.weight.data = layer.weight.new_empty((), device=device).expand_as(layer.weight)
             if limit and name == "transformer":
                 layer.onload()
         module.to(device)

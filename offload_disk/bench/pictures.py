@@ -122,7 +122,8 @@ def compare_pictures(setup: Setup, report: Report, tokens: int, with_peers: bool
     for kind in (START, NEW_PROMPT, NEW_SEED):
         case = Case(own, job, kind)
         read = {"streamed_bytes": race.median(case, "streamed_bytes"), "kernel_bytes": race.median(case, "disk_bytes")}
-        report.tables["reads"].append({"picture": kind, "least_bytes": least[kind]} | read)
+        by_the_kernel = {"kernel_ratio": ratio(read["kernel_bytes"], least[kind])}
+        report.tables["reads"].append({"picture": kind, "least_bytes": least[kind]} | read | by_the_kernel)
         over = ratio(read["streamed_bytes"], least[kind])
         report.at_most(f"bytes of a picture / the least, {kind}", over, BYTES_TARGET)
     report.note(f"A steady step reads {least[STEP] / denoiser:.2f} of the denoiser.")
