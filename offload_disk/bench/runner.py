@@ -162,7 +162,7 @@ class Runner:
         return torch.cat([output[0] for output in outputs]).cpu()
 
     def digests(self, jobs: Iterable[Job]) -> dict[Job, str]:
-        return {job: _digest_of(self.output(job)) for job in jobs}
+        return {job: self._digest_of(self.output(job)) for job in jobs}
 
     def excuse(self, chore: Callable[..., object], *arguments: Any) -> None:
         """Stop the clock for a chore. That is only fair to a mode that does not read ahead meanwhile."""
@@ -173,6 +173,12 @@ class Runner:
         """Those that a call reads. Most peers read only their own copies."""
         own = machine.files_in(self.folder)
         return own if own and self.mode.is_peer else self.setup.shards + own
+
+    def _digest_of(self, output: torch.Tensor) -> str:
+        """A peer whose output is wrong is still timed, and its row says that the bits differ."""
+        if not self.mode.is_peer and not output.isfinite().all():
+            raise OffloadError("an output that is not finite")
+        return xxhash.xxh3_64_hexdigest(output.contiguous().view(torch.uint8).numpy().data)
 
     def _evict(self) -> None:
         if self._is_cold:
@@ -202,12 +208,6 @@ class Runner:
             enable_seconds=self._enable_seconds,
             written_bytes=machine.size_of(self.folder),
         )
-
-
-def _digest_of(output: torch.Tensor) -> str:
-    if not output.isfinite().all():
-        raise OffloadError("an output that is not finite")
-    return xxhash.xxh3_64_hexdigest(output.contiguous().view(torch.uint8).numpy().data)
 
 
 def _warmed_up(kind: type[Runner], setup: Setup, mode: Mode, folder: Path) -> Runner:
