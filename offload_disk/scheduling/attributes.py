@@ -142,6 +142,8 @@ class StateWatch:
 
     def _note(self, holder: dict[Any, Any], key: Any, old: Any, new: Any) -> None:
         is_equal = old is new or (isinstance(old, (*SCALARS, MethodType)) and type(old) is type(new) and old == new)
+        if type(old) is type(new) is list:  # as after `self.freqs = [each.to(device) for each in self.freqs]`
+            is_equal = list(map(id, old)) == list(map(id, new))
         if not is_equal and key not in self._ignored:
             if type(old) in (int, float) or (id(holder), key) in self._filled:
                 self.state = self.state or str(key)

@@ -92,7 +92,7 @@ def _is_row(tensor: torch.Tensor) -> bool:
     return fits and tensor.dtype in _ROW_DTYPES and tensor.is_contiguous() and not is_on_host(tensor)
 
 
-def _shape_of(leaf: Any) -> Hashable:
+def _shape_of(leaf: Any) -> tuple[Any, Any]:
     if is_plain_tensor(leaf):
         return leaf.dtype, leaf.shape
     return type(leaf), repr(leaf) if isinstance(leaf, SCALARS) else None  # 0.0 is not -0.0

@@ -152,7 +152,8 @@ class SharedModel:
                 if module not in blocks:
                     return "it is compiled"
                 function = inspect.unwrap(function, stop=lambda each: hasattr(each, "get_compiler_config"))
-                if (getattr(function, "get_compiler_config", dict)() or {}).get("triton.cudagraphs"):
+                config: Any = getattr(function, "get_compiler_config", dict)()
+                if config and config.get("triton.cudagraphs"):
                     return "its blocks are CUDA graphs, which write over their last results"
                 self._depends_on_order |= not hasattr(function, FOR_ANY_SIZE)
             if module.training and getattr(module, "track_running_stats", False):

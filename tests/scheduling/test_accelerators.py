@@ -124,6 +124,7 @@ def test_a_cache_on_the_simulated_gpu(tmp_path):
         offload.close()
 
 
+@pytest.mark.slow
 def test_compiled_parts_are_compiled_as_often_as_in_the_plain_model(twins_of):
     def graphs_of(pipe):
         graphs = []
@@ -134,6 +135,13 @@ def test_compiled_parts_are_compiled_as_often_as_in_the_plain_model(twins_of):
     twins = twins_of(partial(denoisers.flux, num_layers=1, num_single_layers=1))
     twins.agree(graphs_of)
     assert twins.offload.plan.reused_bytes > twins.nbytes / 5
+
+
+def test_blocks_that_are_cuda_graphs_are_not_shared(twins_of):
+    twins = twins_of(partial(denoisers.qwen_image, num_layers=1))
+    twins.pipe.transformer.compile_repeated_blocks(mode="reduce-overhead")
+    with torch.compiler.set_stance("force_eager"), pytest.warns(OffloadWarning, match="CUDA graphs"):
+        twins.agree(partial(guided, steps=2))
 
 
 def test_a_subclass_of_a_declared_class_is_not_declared(twins_of):

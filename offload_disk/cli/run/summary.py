@@ -42,7 +42,7 @@ def summarize(
     loading: float,
     generating: float,
     spilled: int,
-    advice: str,
+    advice: str = "",
 ) -> str:
     """`loading` and `generating` are in seconds. `advice` is for a run that compute limits."""
     stats, plan = offload.stats(), step_plan(offload)
