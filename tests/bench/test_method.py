@@ -1,5 +1,6 @@
 """What keeps the figures honest. The clock in these tests is one that only the test moves."""
 
+import inspect
 import sys
 from dataclasses import replace
 from importlib.util import find_spec
@@ -123,15 +124,7 @@ def test_a_peer_that_cannot_run_here_is_left_out_with_a_note(setup, monkeypatch)
     assert {mode.name for mode in FROM_DISK + FROM_RAM} < set(MODES)
 
 
-@pytest.mark.parametrize(
-    ("package", "mode"),
-    [
-        ("diffsynth", DIFFSYNTH),
-        ("diffusers", DIFFUSERS_LEAF),
-        pytest.param("cache_dit", replace(CACHE_DIT, options={}), marks=pytest.mark.exhaustive),  # without streams
-    ],
-    ids=["diffsynth", "diffusers-leaf", "cache-dit"],
-)
+@pytest.mark.parametrize(("package", "mode"), [("diffsynth", DIFFSYNTH), ("diffusers", DIFFUSERS_LEAF)])
 def test_a_peer_computes_what_the_plain_model_does(setup, package, mode):
     if not find_spec(package):
         pytest.skip(f"needs {package}")
@@ -142,10 +135,19 @@ def test_a_peer_computes_what_the_plain_model_does(setup, package, mode):
         torch.testing.assert_close(peer.output(JOB), plain.output(JOB))
 
 
-@pytest.mark.parametrize(("name", "billions"), [("flux", 11.9), ("wan", 14.3), ("qwen-image", 20.4)])
-def test_a_real_denoiser_has_the_published_size(name, billions):
-    [denoiser] = (component.build_empty() for component in REAL[name].components if component.name == "transformer")
-    assert round(sum(weight.numel() for weight in denoiser.parameters()) / 1e9, 1) == billions
+@pytest.mark.slow
+def test_cache_dit_takes_the_options_that_it_is_given():
+    """It cannot run without a GPU."""
+    enable = pytest.importorskip("cache_dit").layerwise_cpu_offload
+    assert {"onload_device", *CACHE_DIT.options} <= inspect.signature(enable).parameters.keys()
+
+
+@pytest.mark.parametrize(
+    ("name", "billions", "total"), [("flux", 11.9, 34), ("wan", 14.3, 40), ("qwen-image", 20.4, 55)]
+)
+def test_a_real_model_has_the_published_size(name, billions, total):
+    sizes = {each.name: sum(map(torch.numel, each.build_empty().parameters())) for each in REAL[name].components}
+    assert round(sizes["transformer"] / 1e9, 1) == billions and round(2 * sum(sizes.values()) / 1e9) == total
 
 
 def test_a_peer_that_fails_is_noted_and_a_failure_of_ours_ends_the_run(race):
