@@ -15,7 +15,7 @@ def ours(name: str, together: bool = False, **options: Any) -> Mode:
 
 
 def _enable_ours(runner: Runner) -> None:
-    options = {"offload_to_disk_path": runner.folder} | runner.mode.options
+    options: dict[str, Any] = {"offload_to_disk_path": runner.folder} | runner.mode.options
     runner.offload = enable_group_offload(runner.target, runner.setup.device, **options)
 
 

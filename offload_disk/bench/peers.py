@@ -12,6 +12,7 @@ from offload_disk.bench.report import Report
 from offload_disk.bench.runner import Mode, Runner, Setup
 from offload_disk.io import available_memory
 
+_AT_REST = ("offload_dtype", "offload_device", "onload_dtype", "onload_device")
 _ACTIVATION_GIB = 2  # what DiffSynth-Studio is told to leave free on a card
 
 
@@ -32,7 +33,7 @@ def _enable_diffsynth(runner: Runner) -> None:
     device, limit = runner.setup.device, None
     if device.type == "cuda" and (share := torch.cuda.get_per_process_memory_fraction(device.index)) < 1:
         limit = share * torch.cuda.get_device_properties(device).total_memory / 2**30 - _ACTIVATION_GIB
-    config = dict.fromkeys(("offload_dtype", "offload_device", "onload_dtype", "onload_device"), "disk")
+    config: dict[str, object] = dict.fromkeys(_AT_REST, "disk")
     config |= {"preparing_device": device, "computation_device": device, "computation_dtype": runner.setup.model.dtype}
     for name, module in runner.modules.items():
         files = DiskMap([str(shard) for shard in runner.setup.shards if shard.parent.name == name], device)

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from offload_disk.bench.models import Job
+from offload_disk.bench.modes import RESIDENT
 from offload_disk.bench.pictures import REAL, PictureRunner, limit_card
 from offload_disk.bench.runner import Setup
 from scripts.gpu_checks.trial import Trial, expect_same_bits
@@ -49,7 +50,8 @@ def on_a_small_card(trial: Trial) -> None:
 
 
 def _load(trial: Trial, setup: Setup) -> PictureRunner:
-    runner = trial.load(setup, kind=PictureRunner)
+    runner = PictureRunner(setup, RESIDENT, trial.scratch)
+    runner.load()
     runner.target.vae.enable_tiling()
     return runner
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -15,8 +15,6 @@ from offload_disk.bench.modes import RESIDENT
 from offload_disk.bench.runner import Mode, Runner, Setup
 
 FLUX_HEADS = 24
-
-R = TypeVar("R", bound=Runner)
 
 
 class Skipped(Exception):
@@ -50,9 +48,9 @@ class Trial:
         config = dict(num_attention_heads=heads, num_layers=units, num_single_layers=4 * units)
         return self.setup(replace(MODELS[name], text_tokens=text_tokens, changes={"transformer": config}))
 
-    def load(self, setup: Setup, mode: Mode = RESIDENT, kind: type[R] = Runner) -> R:  # type: ignore[assignment]
+    def load(self, setup: Setup, mode: Mode = RESIDENT) -> Runner:
         """It is neither placed nor offloaded yet."""
-        runner = kind(setup, mode, self.scratch)
+        runner = Runner(setup, mode, self.scratch)
         runner.load()
         return runner
 
