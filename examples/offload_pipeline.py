@@ -12,7 +12,8 @@ import offload_disk
 
 model, spill_folder, output = sys.argv[1:]
 
-pipe = DiffusionPipeline.from_pretrained(model)
+with offload_disk.low_memory_loading(spill_folder):
+    pipe = DiffusionPipeline.from_pretrained(model)
 offload = offload_disk.enable_group_offload(pipe, offload_to_disk_path=spill_folder)
 print(offload.plan)
 

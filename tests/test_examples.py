@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 import offload_disk
+from offload_disk.api import installation
 from tests.support import models
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -31,6 +32,19 @@ def test_an_example_saves_the_image_of_the_plain_pipeline(run, tmp_path, name):
     expected = plain("a lighthouse at dusk", num_inference_steps=4, generator=torch.Generator().manual_seed(0))
     assert Image.open(tmp_path / "image.png").tobytes() == expected.images[0].tobytes()
     assert offload_disk.offload_of(pipe).stats().bytes_read > 0
+
+
+def test_diffusers_own_command_gives_its_usual_image(run, tmp_path, monkeypatch):
+    pytest.importorskip("diffusers.commands.run")
+    models.sd_pipeline().save_pretrained(tmp_path / "model")
+    call = '{"prompt": "a fox", "num_inference_steps": 2}'
+    flags = ["run", "--model", tmp_path / "model", "--seed", 0, "--pipeline-kwargs", call, "--output"]
+    offloads, enable = [], installation.enable
+    monkeypatch.setattr(installation, "enable", lambda *given: offloads.append(enable(*given)) or offloads[-1])
+    run("diffusers_run.py", *flags, tmp_path / "plain.png")
+    run("diffusers_run.py", *flags, tmp_path / "streamed.png", "--cpu-offload", "group")
+    assert Image.open(tmp_path / "streamed.png").tobytes() == Image.open(tmp_path / "plain.png").tobytes()
+    assert [offload.stats().bytes_read > 0 for offload in offloads] == [True]
 
 
 def test_training_a_lora_gives_the_losses_of_the_plain_model(run, tmp_path):
