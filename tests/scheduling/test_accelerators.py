@@ -37,7 +37,7 @@ def use_mag_cache(model):
 
 ACCELERATORS = {
     "attention": partial(use_attention, name="_native_math"),
-    "first-block": partial(use_cache, name="first-block", threshold=0.15),
+    "first-block": partial(use_cache, name="first-block", threshold=0.7),  # skips some passes of the longer generations
     "taylorseer": partial(use_cache, name="taylorseer", threshold=2),
     "mag": use_mag_cache,
     "compile": partial(compile_blocks, backend="eager", fullgraph=True),
