@@ -7,6 +7,7 @@ would be opened or downloaded has to be named by the user.
 import json
 import re
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, fields, replace
 from typing import Any, NamedTuple
@@ -181,8 +182,8 @@ def _sources(stored: StoredSettings, given: Mapping[str, Any], without: set[str]
         if items and not typed:
             missing.append((flag, items))
         elif items:
-            names = [short_name(_parts(flag, text)[1]) for text in typed]
-            if others := [item for item in items if not any(each in item for each in names)]:
+            sources = [_parts(flag, text)[1] for text in typed]
+            if others := [item for item in items if not any(_match(flag, source, item) for source in sources)]:
                 _warn(f"{file} was made with {flag_of(flag)} {others[0]!r}, which you have not named.")
             if flag in _PREFIXES:
                 taken[flag] = list(_completed(flag, typed, items, stored.is_grid))
@@ -204,22 +205,39 @@ def _parts(flag: str, text: str) -> tuple[str | None, str, str]:
     return name, bare, text[len(source) :]
 
 
+def _match(flag: str, source: str, item: str) -> re.Match[str] | None:
+    """If the metadata's `item` is this source, its name and its scale. A file of the hub may have been downloaded."""
+    place, _, file = short_name(source).rpartition("/")
+    before = f"(?:{re.escape(place)}/)?" if place else "(?:[^=]*/)?"
+    prefix = _PREFIXES.get(flag, r"[A-Za-z_]\w*")
+    return re.fullmatch(rf"(?:({prefix})=)?{before}{re.escape(file)}(?::([-+.\de]+))?", item)
+
+
 def _completed(flag: str, typed: list[str], items: list[str], is_grid: bool) -> Iterator[str]:
-    """In the file's order. In a grid, a LoRA is listed once for each of its scales."""
+    """In the file's order. In a grid, a LoRA is listed once for each of its scales.
+
+    Trainers give all their files one name. Such sources take the items of that name in turn.
+    """
     parts = [_parts(flag, text) for text in typed]
     scales: dict[tuple[int, str | None, int], list[float]] = {}
+    uses = Counter[int]()
     for position, item in enumerate(items):
-        for index, (name, source, _) in enumerate(parts):
-            match = re.fullmatch(rf"(?:({_PREFIXES[flag]})=)?{re.escape(short_name(source))}(?::([-+.\de]+))?", item)
-            if match and name in (None, match[1]):
-                each = scales.setdefault((index, match[1], 0 if is_grid else position), [])
-                each += [float(match[2])] if match[2] and flag != "textual_inversion" else []
-                break
+        matches = {
+            index: match
+            for index, (name, source, _) in enumerate(parts)
+            if (match := _match(flag, source, item)) and name in (None, match[1])
+        }
+        if matches:
+            index = min(matches, key=uses.__getitem__)
+            uses[index] += 1
+            name, scale = matches[index].groups()
+            each = scales.setdefault((index, name, 0 if is_grid else position), [])
+            each += [float(scale)] if scale and flag != "textual_inversion" else []
     for (index, name, _), numbers in scales.items():
         _, source, own_scales = parts[index]
         ending = own_scales or (f":{','.join(map(repr, numbers))}" if numbers else "")
         yield f"{name}={source}{ending}" if name else f"{source}{ending}"
-    yield from (text for index, text in enumerate(typed) if all(index != key[0] for key in scales))
+    yield from (text for index, text in enumerate(typed) if index not in uses)
 
 
 def _warn(message: str) -> None:

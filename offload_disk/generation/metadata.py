@@ -40,6 +40,7 @@ def _settings(
     size = _size(clip.frames[0].size) if clip.frames else None
     frames = clip.fps and len(clip.frames)
     sampling, upscaling = request.sampling, calls.upscaling
+    embeddings = zip(recipe.embeddings, choices.embeddings, strict=True)
     sampler = SAMPLERS.get(sampling.scheduler or "")
     # Then the scale alone does not tell whether --guidance has set it.
     is_guidance_unclear = guider is not None or request.others.keys() & ARGUMENT_NAMES["guidance"]
@@ -80,7 +81,7 @@ def _settings(
         "Configs": _listed(choices.configs),
         "LoRAs": _listed(choices.loras, job.lora_scales),
         "IP-Adapters": _listed([(None, source) for source in choices.ip_adapters], request.ip_adapter_scales),
-        "Textual inversions": _listed([(each.token, each.file.name) for each in recipe.embeddings]),
+        "Textual inversions": _listed([(each.token, named.source) for each, named in embeddings]),
         "Image": format_list(image.name for image in job.images) or None,
         "Video": job.video and job.video.name,
         "Mask": job.mask and job.mask.name,

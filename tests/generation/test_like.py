@@ -154,3 +154,37 @@ def test_the_settings_come_back_from_every_format(medium, suffix):
     }
     write(clips[medium], Path(f"a{suffix}"), format_parameters(settings))
     assert read_settings(Path(f"a{suffix}")).settings == settings
+
+
+@pytest.mark.parametrize(
+    ("stored", "typed", "loras", "scales"),
+    [
+        ({"LoRAs": "a.sft:0.5, a.sft:2"}, ["x/a.sft", "y/a.sft"], [(None, "x/a.sft"), (None, "y/a.sft")], [[0.5], [2]]),
+        (
+            {"LoRAs": "transformer=a.sft:1, transformer_2=a.sft:3"},
+            ["x/a.sft", "y/a.sft"],
+            [("transformer", "x/a.sft"), ("transformer_2", "y/a.sft")],
+            [[1], [3]],
+        ),
+        (
+            {"LoRAs": "a.sft:0, a.sft:2, a.sft:1, a.sft:2", "Grid": "{}"},
+            ["x/a.sft", "y/a.sft"],
+            [(None, "x/a.sft"), (None, "y/a.sft")],
+            [[0, 1], [2]],
+        ),
+        ({"LoRAs": "unet=owner/name/a.sft:0.5"}, ["x/a.sft"], [("unet", "x/a.sft")], [[0.5]]),
+        ({"LoRAs": "a.sft:0.5"}, ["owner/name/a.sft"], [(None, "owner/name/a.sft")], [[0.5]]),
+    ],
+    ids=["one name", "experts", "grid", "downloaded since", "deleted since"],
+)
+def test_each_lora_gets_the_scale_and_the_component_that_it_had(stored, typed, loras, scales):
+    for folder in "xy":
+        Path(folder).mkdir()
+        Path(folder, "a.sft").touch()
+    request = request_like(stored, {"lora": typed})
+    assert (request.model.loras, request.lora_scales) == (loras, scales)
+
+
+def test_a_file_with_a_similar_name_is_another_file():
+    with pytest.warns(OffloadWarning, match="made with --lora 'pink.sft:0.5', which you have not named"):
+        request_like({"LoRAs": "pink.sft:0.5"}, {"lora": ["ink.sft"]})
