@@ -21,9 +21,16 @@ class Lora:
     component: str | None
 
     def read(self) -> AdapterFile:
-        if (config := config_beside(self.file.name)) and config in self.file.folder.names:
-            File(self.file.folder, config).fetch()
-        return read_adapter(self.file.fetch(), str(self.file))
+        return read_adapter(self.file.folder.fetch(self._names) / self.file.name, str(self.file))
+
+    def identity(self) -> str:
+        return self.file.folder.identity(self._names)
+
+    @property
+    def _names(self) -> list[str]:
+        """peft keeps the alpha in a file of its own."""
+        config = config_beside(self.file.name)
+        return [self.file.name, config] if config and config in self.file.folder.names else [self.file.name]
 
 
 def find_loras(named: Sequence[Named], interface: Interface, components: Collection[str]) -> list[Lora]:

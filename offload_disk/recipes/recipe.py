@@ -78,7 +78,7 @@ class Recipe:
         return [
             [str(self.interface), settings, self.dtypes, self.fp8],
             [part.identity() for part in filter(None, (*self.parts, self.upsampler))],
-            [(lora.file.identity(), lora.component) for lora in self.loras],
+            [(lora.identity(), lora.component) for lora in self.loras],
             [file.identity() for file in self.ip_adapters],
             [(embedding.file.identity(), embedding.token) for embedding in self.embeddings],
         ]

@@ -1,11 +1,16 @@
 """`--lora` on a model with two experts, and with other flags."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from offload_disk import load_adapter
 from offload_disk.errors import OffloadWarning
+from offload_disk.recipes.choices import Choices, Named
+from offload_disk.recipes.recipe import resolve
 from tests.support import models
 from tests.support.commands import SHORT, SMALL, assert_saved, checkpoints, invoke, pixels, plain, run, workplace  # noqa: F401
 from tests.support.loras import lora_for
@@ -51,3 +56,14 @@ def test_plan_and_a_run_in_fp8_take_every_kind(kind):
     load_adapter(pipe, "a.safetensors", scale=0.5)
     pipe.transformer.enable_layerwise_casting(torch.float8_e4m3fn)
     assert_saved("out.png", pixels(pipe)[0])
+
+
+@pytest.mark.usefixtures("workplace")
+def test_a_rerun_notices_another_alpha_in_the_config_of_peft():
+    Path("style").mkdir()
+    save_file(lora_for(models.unet(), "unet"), "style/adapter_model.safetensors")
+    identities = []
+    for alpha in 4, 8:
+        Path("style/adapter_config.json").write_text(json.dumps({"lora_alpha": alpha}))
+        identities.append(resolve(Choices("sd", loras=[Named(None, "style")])).identity())
+    assert identities[0] != identities[1]
