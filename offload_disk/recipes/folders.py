@@ -1,6 +1,8 @@
 """A folder of a checkpoint, on this machine or on the hub. Files on the hub are downloaded only when asked for."""
 
+import threading
 from collections.abc import Collection
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -11,7 +13,7 @@ from offload_disk.recipes.fingerprints import fingerprint
 from offload_disk.recipes.hub import Repository
 from offload_disk.store import Entry, read_header
 
-REQUESTS_AT_ONCE = 8
+_REQUESTS_AT_ONCE = 8
 
 
 class Folder(Protocol):
@@ -84,3 +86,24 @@ class HubFolder:
 
     def is_at_hand(self, name: str) -> bool:
         return self.repository.at_hand(str(self.path / name)) is not None
+
+
+def read_headers(folder: Folder, names: Collection[str]) -> list[dict[str, Entry]]:
+    """On daemon threads. After Ctrl-C, an executor would keep the process alive until each stalled request gave up."""
+    reads = [(name, Future[dict[str, Entry]]()) for name in names]
+
+    def read_from(first: int) -> None:
+        for name, future in reads[first::_REQUESTS_AT_ONCE]:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(folder.header(name))
+                except BaseException as error:
+                    future.set_exception(error)
+
+    try:
+        for first in range(min(len(reads), _REQUESTS_AT_ONCE)):
+            threading.Thread(target=read_from, args=(first,), daemon=True).start()
+        return [future.result() for _, future in reads]
+    finally:
+        for _, future in reads:
+            future.cancel()

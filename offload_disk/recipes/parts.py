@@ -1,7 +1,6 @@
 """One component of a pipeline: its class, its configs, and the files of its weights."""
 
 from collections.abc import Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +11,7 @@ import torch
 from offload_disk.errors import ArgumentError, OffloadError
 from offload_disk.recipes.checkpoint import find_class
 from offload_disk.recipes.failures import check_name
-from offload_disk.recipes.folders import REQUESTS_AT_ONCE, Folder
+from offload_disk.recipes.folders import Folder, read_headers
 from offload_disk.recipes.limits import check_config, check_vocabulary
 from offload_disk.recipes.sources import INDEXES, File, lacks, read_json
 from offload_disk.store import Entry
@@ -79,9 +78,8 @@ class Part:
     def stored(self) -> dict[str, Entry]:
         """What its safetensors files hold."""
         folder, names = (self.file.folder, [self.file.name]) if self.file else (self.folder, self.weight_files)
-        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-            headers = pool.map(folder.header, [name for name in names if name.endswith((".safetensors", ".sft"))])
-            return {key: entry for header in headers for key, entry in header.items()}
+        headers = read_headers(folder, [name for name in names if name.endswith((".safetensors", ".sft"))])
+        return {key: entry for header in headers for key, entry in header.items()}
 
     def fetch_configs(self) -> Path:
         self._check_configs()

@@ -3,13 +3,16 @@
 import json
 import signal
 import threading
+from contextlib import contextmanager
 from pathlib import Path
 
+import diffusers
 import huggingface_hub
 import pytest
 from safetensors.torch import save_file
 
 from offload_disk.errors import OffloadWarning
+from offload_disk.recipes.parts import Part
 from offload_disk.recipes.sources import find
 from tests.support import models
 from tests.support.commands import SHORT, SMALL, assert_saved, invoke, pixels, plain, refusal, run
@@ -154,11 +157,10 @@ def test_a_hub_that_never_answers_is_given_up(hub, short_timeouts, monkeypatch):
     assert "does not answer in time" in refusal("maker/flux -p a")
 
 
-@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs POSIX signals")
-def test_ctrl_c_ends_a_download_and_leaves_no_partial_file(hub, tmp_path):
-    shards = {f"shard{number}": str(number) for number in range(9)}
-    commit(hub, **shards)
-    hub.fault = lambda method, path: STALL if method == "GET" and "shard" in path and "shard0" not in path else None
+@contextmanager
+def interrupted_in_a_stall(hub):
+    if not hasattr(signal, "pthread_kill"):
+        pytest.skip("needs POSIX signals")
 
     def press_ctrl_c():
         hub.stalled.wait()
@@ -168,9 +170,27 @@ def test_ctrl_c_ends_a_download_and_leaves_no_partial_file(hub, tmp_path):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores the signal
     try:
         with pytest.raises(KeyboardInterrupt):
-            find("artist/styles", "MODEL").fetch(shards)
+            yield
     finally:
         signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_does_not_wait_for_a_stalled_header(hub, monkeypatch):
+    monkeypatch.setattr("offload_disk.recipes.hub.RETRY_SECONDS", ())  # so the reader ends with the server
+    part, before = Part("vae", diffusers.AutoencoderKL, find("maker/flux/vae", "MODEL")), set(threading.enumerate())
+    hub.fault = lambda method, path: STALL
+    with interrupted_in_a_stall(hub):
+        assert part.stored
+    readers = [thread for thread in set(threading.enumerate()) - before if "read_from" in thread.name]
+    assert readers and all(thread.daemon for thread in readers)
+
+
+def test_ctrl_c_ends_a_download_and_leaves_no_partial_file(hub, tmp_path):
+    shards = {f"shard{number}": str(number) for number in range(9)}
+    commit(hub, **shards)
+    hub.fault = lambda method, path: STALL if method == "GET" and "shard" in path and "shard0" not in path else None
+    with interrupted_in_a_stall(hub):
+        find("artist/styles", "MODEL").fetch(shards)
     assert not list((tmp_path / "cache").rglob("*.incomplete"))
     hub.fault = lambda method, path: None
     find("artist/styles", "MODEL").fetch(shards)
