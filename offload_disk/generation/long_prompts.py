@@ -12,6 +12,7 @@ from typing import Any
 from offload_disk.integrations.methods import intercepted_by_subclass
 
 _MOST_QUOTED = 300  # characters
+_IMAGE_TOKEN = "<|image_pad|>"  # a pipeline that shows its encoder an image keeps all tokens
 _OWN_NOTICES = re.compile("input was truncated because|Token indices sequence length is longer")  # of some pipelines
 
 
@@ -20,7 +21,7 @@ class _Report:
     """Of one generation."""
 
     warn: Callable[[str], None]
-    second_limit: int | None  # some pipelines drop the template's first tokens after encoding, and cut the rest again
+    own_limit: int | None  # some pipelines cut the tokens or their embeddings themselves
     has_warned: bool = False
 
 
@@ -31,8 +32,11 @@ _report: ContextVar[_Report | None] = ContextVar("report", default=None)
 def reporting_cut_prompts(pipe: Any, max_sequence_length: int | None, warn: Callable[[str], None]) -> Iterator[None]:
     """For one generation, in its own thread, inside `watching_tokenizers`."""
     template_length = getattr(pipe, "prompt_template_encode_start_idx", None)
-    second_limit = template_length + max_sequence_length if template_length and max_sequence_length else None
-    token = _report.set(_Report(warn, second_limit))
+    if max_sequence_length is None:
+        own_limit = getattr(pipe, "max_sequence_length", None)
+    else:  # which counts after the template's first tokens. A pipeline with several templates has a dict here.
+        own_limit = template_length + max_sequence_length if isinstance(template_length, int) else None
+    token = _report.set(_Report(warn, own_limit))
     try:
         yield
     finally:
@@ -45,12 +49,13 @@ def watching_tokenizers(pipe: Any) -> Iterator[None]:
     from transformers import PreTrainedTokenizerBase
 
     def tokenize(encoder: str, call: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (report := _report.get()) and kwargs.get("truncation") not in (None, False, "do_not_truncate"):
-            limit = kwargs.get("max_length") or call.__self__.model_max_length
-            limit = min(limit, report.second_limit or limit)
+        if report := _report.get():
+            truncates = kwargs.get("truncation") not in (None, False, "do_not_truncate")
+            asked = (kwargs.get("max_length") or call.__self__.model_max_length) if truncates else None
             texts = args[0] if args else kwargs.get("text")
             for text in texts if isinstance(texts, list) else [texts]:
-                if rest := _left_out(call, text, limit, kwargs.get("add_special_tokens", True)):
+                limit = min(filter(None, (asked, _IMAGE_TOKEN not in str(text) and report.own_limit)), default=None)
+                if limit and (rest := _left_out(call, text, limit, kwargs.get("add_special_tokens", True))):
                     report.has_warned = True
                     problem = f"The prompt is too long for the {limit} tokens of the {encoder}"
                     report.warn(f'{problem}, which leaves out "{rest}".')

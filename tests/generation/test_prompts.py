@@ -1,17 +1,19 @@
 """Long and weighted prompts, beside embeddings made by hand. The tiny tokenizer has a token for each letter."""
 
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
 from PIL import Image
 
 from offload_disk.errors import OffloadWarning
+from offload_disk.generation.long_prompts import reporting_cut_prompts, watching_tokenizers
 from offload_disk.generation.prompt_syntax import fragments_of, syntax_warnings
 from offload_disk.generation.stored import read_settings
 from tests.support import models
 from tests.support.commands import SHORT, args, assert_saved, pixels, plain, run, saved_twin
-from tests.support.tokenizers import MAX_LENGTH
+from tests.support.tokenizers import MAX_LENGTH, chat_tokenizer
 
 pytestmark = pytest.mark.usefixtures("workplace")
 
@@ -124,3 +126,20 @@ def test_other_programs_syntax_gets_a_warning():
         [message] = syntax_warnings([f"a {text} b"] * 2, follows_weights=True)
         assert repr(text) in message
     assert not syntax_warnings(['a (fox:1.2), [sic] <3 {"json": 1} breakfast'], follows_weights=True)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "argument", "before", "rest"),
+    [
+        ({"prompt_template_encode_start_idx": 4}, 6, "", "owl"),
+        ({"max_sequence_length": 10}, None, "", "owl"),
+        ({"prompt_template_encode_start_idx": 4}, 6, "<|image_pad|>", None),
+        ({"prompt_template_encode_start_idx": {"image": 4}}, 6, "", None),
+    ],
+    ids=["Qwen-Image-Layered", "H3-Image", "Qwen-Image-Edit", "JoyImage"],
+)
+def test_a_prompt_that_the_pipeline_cuts_itself_is_quoted(attributes, argument, before, rest):
+    pipe, notes = SimpleNamespace(components={"tokenizer": chat_tokenizer()}, **attributes), []
+    with watching_tokenizers(pipe), reporting_cut_prompts(pipe, argument, notes.append):
+        pipe.components["tokenizer"](f"{before}a fox and owl")
+    assert [note.split('"')[1].replace(" ", "") for note in notes] == ([rest] if rest else [])
