@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
+from PIL import Image, ImageOps
 
 from offload_disk.errors import ArgumentError, OffloadWarning
 from offload_disk.generation import sound_rates
@@ -18,12 +19,13 @@ from offload_disk.generation.prompt_syntax import syntax_warnings
 from offload_disk.generation.request import ARGUMENT_NAMES, Job, Request, flag_of
 from offload_disk.generation.samplers import Sampling
 from offload_disk.generation.schedulers import check_sampler
-from offload_disk.generation.sizes import size_for_inputs
+from offload_disk.generation.sizes import has_one_size, size_for_inputs
 from offload_disk.generation.sounds import Sound, sounds_in
 from offload_disk.generation.upscaling import upscaling_for
 from offload_disk.recipes.failures import check_name
 from offload_disk.recipes.interfaces import Medium, medium_of
 from offload_disk.recipes.recipe import Recipe
+from offload_disk.torch_private import tree_map_only
 
 _OURS = {
     "prompt": "Use --prompt.",
@@ -140,7 +142,10 @@ class Calls:
         inputs = self.interface.inputs
         if self._takes_size and keywords.keys().isdisjoint(("width", "height")):
             fitted = None if self.request.size else size_for_inputs(keywords, pipe, self.interface)
-            if fitted is not None:
+            if fitted is not None and has_one_size(pipe):
+                self.warn("This model makes only {}x{}, so the input is cropped to that shape.".format(*fitted))
+                keywords = tree_map_only(Image.Image, partial(ImageOps.fit, size=fitted), keywords)
+            elif fitted is not None:
                 keywords |= self._media.keywords(job, fitted)
             if size := self.request.size or fitted:
                 keywords["width"], keywords["height"] = size

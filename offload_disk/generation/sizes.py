@@ -27,9 +27,13 @@ def size_for_inputs(keywords: Mapping[str, Any], pipe: Any, interface: Interface
     picture = _first_picture(keywords[name])
     if picture is None or default is None or picture.width * default[1] == picture.height * default[0]:
         return None
-    if _config_value(pipe, "use_learned_positional_embeddings"):  # such a model works at one size only
-        return None
+    if has_one_size(pipe):
+        return default
     return _fitted(picture.size, math.prod(default), multiple=max(16, 2 * scale_factor(pipe)))
+
+
+def has_one_size(pipe: Any) -> bool:
+    return bool(_config_value(pipe, "use_learned_positional_embeddings"))
 
 
 def _fitted(size: Size, area: int, multiple: int) -> Size:

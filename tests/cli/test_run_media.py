@@ -23,7 +23,19 @@ from offload_disk.generation.writing import write
 from offload_disk.recipes.interfaces import Input, classic_interface
 from offload_disk.recipes.recipe import resolve
 from tests.support import models
-from tests.support.commands import SHORT, SMALL, args, assert_saved, invoke, pixels, plain, refusal, run, saved_twin
+from tests.support.commands import (
+    SHORT,
+    SMALL,
+    args,
+    assert_saved,
+    invoke,
+    pixels,
+    plain,
+    refusal,
+    run,
+    saved_twin,
+    twin,
+)
 from tests.support.media import ffmpeg, sound_of
 from tests.support.twins.twin import picture
 
@@ -210,6 +222,19 @@ def test_the_size_has_the_models_area_unless_the_pipeline_follows_the_input(cls,
     pipe = SimpleNamespace(default_sample_size=128, vae_scale_factor=8)
     interface = classic_interface(getattr(diffusers, cls))
     assert size_for_inputs({name: [Image.new("1", size)]}, pipe, interface) == expected
+
+
+def test_a_model_of_one_size_gets_the_middle_of_its_image():
+    pipe = twin("CogVideoX").build()
+    pipe.save_pretrained("cog")
+    pipe.transformer.register_to_config(use_learned_positional_embeddings=True)
+    wide = Image.new("RGB", (48, 16))
+    wide.paste(picture(), (16, 0))
+    wide.save("a.png")
+    request = read_request("cog", GenerationFlags(prompt=["fox"], image=[Path("a.png")]), OutputFlags(), ModelFlags())
+    calls = Calls(resolve(request.choices), request, (notes := []).append)
+    assert np.array_equal(calls.keywords(calls.jobs[0], pipe)["image"], picture())
+    assert notes == ["This model makes only 16x16, so the input is cropped to that shape."]
 
 
 def test_a_model_that_takes_rgba_gets_it():
