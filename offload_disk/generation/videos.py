@@ -1,7 +1,6 @@
 """Decode a video or an animated image frame by frame, as a player shows it, at a constant rate."""
 
 import statistics
-import warnings
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice, repeat
 from typing import Any, NamedTuple
@@ -9,12 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageSequence
 
-from offload_disk.errors import OffloadWarning
+from offload_disk.generation import hdr
 from offload_disk.generation.pictures import as_shown
 
 _FRAMES_FOR_RATE = 100  # an animation's rate is taken from its first frames
 _UNTAGGED = 2  # FFmpeg's AVCOL_SPC_UNSPECIFIED
-_HDR_TRANSFERS = (16, 18)  # PQ and HLG
 
 
 class Video(NamedTuple):
@@ -55,8 +53,6 @@ def decode_stream(container: Any, stream: Any) -> Video:
     guessed, average = stream.guessed_rate, stream.average_rate
     fps = float(guessed if guessed and guessed <= max(60, average or 0) else average or guessed or 25)
     start = first.time or 0.0
-    if stream.codec_context.color_trc in _HDR_TRANSFERS:
-        warnings.warn("This video is in HDR, so its colours come out pale. Export it as SDR.", OffloadWarning, 1)
     matrix = first.side_data.get("DISPLAYMATRIX")
     flips = _transpositions(np.frombuffer(bytes(matrix), np.int32)) if matrix else []
     size = round(first.width * (stream.sample_aspect_ratio or 1)), first.height
@@ -68,7 +64,7 @@ def decode_stream(container: Any, stream: Any) -> Video:
                 end = begin + (float(frame.duration * frame.time_base) if frame.duration and frame.time else 1 / fps)
             else:
                 end = following.time - start
-            image = _in_rgb(frame, size)
+            image = _in_rgb(frame, size, stream.codec_context.color_trc)
             for flip in flips:
                 image = image.transpose(flip)
             yield image, end
@@ -93,7 +89,9 @@ def _seconds_of(frame: Image.Image) -> float:
     return 0.1 if frame.format == "GIF" and milliseconds <= 10 else milliseconds / 1000  # as browsers play a GIF
 
 
-def _in_rgb(frame: Any, size: tuple[int, int]) -> Image.Image:
+def _in_rgb(frame: Any, size: tuple[int, int], transfer: int) -> Image.Image:
+    if transfer in (hdr.PQ, hdr.HLG):
+        return Image.fromarray(hdr.tone_mapped(frame.reformat(*size, "rgb48le").to_ndarray(), transfer))
     # Players take untagged HD for BT.709, where FFmpeg would take BT.601.
     is_hd = frame.width >= 1280 or frame.height > 576
     matrix = "ITU709" if frame.colorspace == _UNTAGGED and is_hd else None

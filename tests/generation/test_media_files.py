@@ -142,10 +142,19 @@ def test_an_untagged_video_has_the_colours_that_a_player_guesses(size, matrix):
     assert np.abs(first_frame("a.y4m") - GREEN).max() <= 3
 
 
-def test_hdr_is_not_read_as_if_it_were_right():
-    ffmpeg("-f lavfi -i testsrc=32x16:r=5:d=0.4 -vf setparams=color_trc=arib-std-b67 a.mp4")
-    with pytest.warns(OffloadWarning, match="HDR"):
-        read("a.mp4")
+@pytest.mark.parametrize("transfer", ["smpte2084", "arib-std-b67"])
+def test_hdr_is_tone_mapped(transfer):
+    def read_back(light):
+        """zimg encodes linear light, in which 1 is the white of paper."""
+        np.repeat(np.array(light, "<f4")[[1, 2, 0]], 256).tofile("a.raw")
+        nits, gain = (1000, 0.203) if transfer == "arib-std-b67" else (203, 1)
+        (np.fromfile("a.raw", "<f4") * gain).tofile("a.raw")
+        encode = f"zscale=tin=linear:pin=709:min=gbr:rin=pc:t={transfer}:p=2020:m=2020_ncl:r=tv:npl={nits}:agamma=0"
+        ffmpeg(f"-f rawvideo -s 16x16 -pix_fmt gbrpf32le -i a.raw -vf {encode},format=yuv420p10le -c:v ffv1 a.mkv")
+        return first_frame("a.mkv")[8, 8]
+
+    assert np.abs(read_back([0.0212, 0.5776, 0.0452]) - GREEN).max() <= 8
+    assert 225 < read_back([1] * 3).min() < read_back([4] * 3).min() < 255
 
 
 def test_only_the_wanted_frames_are_decoded(monkeypatch):
