@@ -27,6 +27,7 @@ _FLAG_OF = {
 }
 _KEYWORD = re.compile(rf"(?<!\S)({'|'.join(_FLAG_OF)})(?=[ =])")  # and not a part of a path
 _OVERLONG_WORD = re.compile(r"(?<!\S)(\S{150})\S{100,}(\S{150})")  # such as a mistaken value that a message quotes
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class _Commands(TyperGroup):
@@ -92,8 +93,14 @@ def _load(name: str) -> Any:
 
 def _fail(message: str, code: int) -> NoReturn:
     message = _OVERLONG_WORD.sub(r"\1...\2", message)
-    typer.echo(f"error: {' '.join(line.strip() for line in message.splitlines() if line.strip())}", err=True)
+    one_line = " ".join(line.strip() for line in message.splitlines() if line.strip())
+    typer.echo(f"error: {_escaped(one_line)}", err=True)
     raise typer.Exit(code)
+
+
+def _escaped(message: str) -> str:
+    """A message may quote a stranger's file, and a terminal would obey its control characters."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], message)
 
 
 app = typer.Typer(
@@ -121,7 +128,7 @@ def main() -> None:
 
     def show(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
         if issubclass(category, OffloadWarning):
-            print(f"warning: {message}", file=sys.stderr)
+            print(f"warning: {_escaped(str(message))}", file=sys.stderr)
         else:
             show_with_source(message, category, *where, **more)
 

@@ -136,6 +136,7 @@ def test_metadata_names_nothing_to_open(settings):
         ({"Pipeline": "KandinskyV22CombinedPipeline"}, "Add --pipeline"),
         ({"Steps": "1000000000"}, "limit"),
         ({"Batch size": "many"}, "Cannot follow the settings in old.png"),
+        ({"Seed": "\x1b]0;title\x07"}, r"--seed \x1b]0;title\x07:"),
         ({"Variant": "../other"}, "is no variant"),
         ({"Software": "another"}, "offload-disk did not write it"),
     ],
