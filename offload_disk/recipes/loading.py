@@ -102,6 +102,8 @@ def assemble(recipe: Recipe, models: Mapping[str, Any]) -> Any:
     if any(part.name == "scheduler" and part.is_own for part in recipe.parts):
         for file in filter(None, (part.file for part in recipe.denoisers)):
             put(pipe, scheduler=scheduler_for_file(file.fetch(), pipe.scheduler))
+    if hasattr(pipe, "is_cosxl_edit") and hasattr(pipe.scheduler, "precondition_noise"):
+        pipe.is_cosxl_edit = True  # the only editing model with EDM's noise. No config says that it scales its image.
     return pipe
 
 

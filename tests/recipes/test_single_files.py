@@ -11,6 +11,7 @@ import torch
 from offload_disk import OffloadError, low_memory_loading
 from offload_disk.integrations.loading import scheduler_for_file
 from offload_disk.recipes.choices import Choices, Named
+from offload_disk.recipes.loading import assemble
 from offload_disk.recipes.recipe import resolve
 from offload_disk.recipes.schedulers import converted
 from tests.support import models
@@ -78,6 +79,15 @@ def test_a_range_of_sigmas_chooses_the_edm_scheduler():
     scheduler = scheduler_for({"edm_vpred.sigma_max": torch.tensor(120.0), "edm_vpred.sigma_min": torch.tensor(0.25)})
     assert isinstance(scheduler, diffusers.EDMEulerScheduler) and scheduler.config.prediction_type == "v_prediction"
     assert (scheduler.config.sigma_min, scheduler.config.sigma_max) == (0.25, 120)
+
+
+def test_the_editing_model_of_cosxl_scales_the_latents_of_its_image():
+    pipe = models.sdxl_pipeline(cls=diffusers.StableDiffusionXLInstructPix2PixPipeline)
+    pipe.save_pretrained("edit")
+    save(pipe.unet.state_dict() | {"edm_vpred.sigma_max": torch.tensor(120.0)}, "cosxl.safetensors")
+    parts = {name: model for name, model in pipe.components.items() if isinstance(model, torch.nn.Module)}
+    assert not assemble(resolve(Choices("edit")), parts).is_cosxl_edit
+    assert assemble(resolve(Choices("edit", components=[Named(None, "cosxl.safetensors")])), parts).is_cosxl_edit
 
 
 def test_what_cannot_be_followed_is_refused():
