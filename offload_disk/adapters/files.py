@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import pickle
 import re
 import warnings
 from collections.abc import Collection, Mapping
@@ -66,6 +67,8 @@ def read_adapter(source: Source, label: str | None = None) -> AdapterFile:
         return _checked(AdapterFile(label, tensors.get("state_dict", tensors), header, _configs(path, header)))
     except ArgumentError:
         raise
+    except pickle.UnpicklingError:  # torch would advise loading it in a way that runs its code
+        raise ArgumentError(f"Cannot read the LoRA {label}: it is no .safetensors, nor a pickle of tensors.") from None
     except Exception as error:  # the hub, safetensors and pickle each have their own
         raise ArgumentError(f"Cannot read the LoRA {label}: {str(error)[:300] or type(error).__name__}") from error
 

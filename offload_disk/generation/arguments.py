@@ -304,7 +304,8 @@ class Calls:
         if "negative_prompt" in self._names and self._has_true_guidance and is_unguided:
             switch = """--args '{"true_cfg_scale": 4}'"""
             messages.append(f"{self.interface} ignores --negative-prompt. Turn it on with {switch}.")
-        if self._ignores_guidance and any(scale > 1 for scale in self.request.guidances):
+        scales = set(self.request.guidances) - {self.value_of("guidance_scale")}  # --like repeats the default
+        if self._ignores_guidance and any(scale > 1 for scale in scales):
             messages.append("This model was not trained to take a guidance scale, so --guidance has no effect.")
         prompts = [*self.request.prompts, *self.request.negative_prompts]
         texts = [*prompts, json.dumps(self.request.others)]

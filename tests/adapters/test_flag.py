@@ -12,7 +12,18 @@ from offload_disk.errors import OffloadWarning
 from offload_disk.recipes.choices import Choices, Named
 from offload_disk.recipes.recipe import resolve
 from tests.support import models
-from tests.support.commands import SHORT, SMALL, assert_saved, checkpoints, invoke, pixels, plain, run, workplace  # noqa: F401
+from tests.support.commands import (  # noqa: F401
+    SHORT,
+    SMALL,
+    assert_saved,
+    checkpoints,
+    invoke,
+    pixels,
+    plain,
+    refusal,
+    run,
+    workplace,
+)
 from tests.support.loras import lora_for
 from tests.support.trainers import TRAINERS, train
 
@@ -67,3 +78,9 @@ def test_a_rerun_notices_another_alpha_in_the_config_of_peft():
         Path("style/adapter_config.json").write_text(json.dumps({"lora_alpha": alpha}))
         identities.append(resolve(Choices("sd", loras=[Named(None, "style")])).identity())
     assert identities[0] != identities[1]
+
+
+@pytest.mark.usefixtures("workplace")
+def test_a_pickle_of_other_objects_is_refused_without_advice_to_trust_it():
+    torch.save({"lora": Path("a")}, "style.pt")
+    assert refusal(f"sd {SMALL} --lora style.pt").endswith("nor a pickle of tensors.\n")

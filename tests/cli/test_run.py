@@ -79,7 +79,7 @@ def test_a_negative_prompt_that_has_no_effect_is_not_ignored_in_silence():
 
 def test_a_guidance_scale_that_has_no_effect_is_not_ignored_in_silence():
     models.flux_pipeline(transformer=models.flux(guidance_embeds=False)).save_pretrained("schnell")
-    run(f"schnell {SMALL} {SHORT} --guidance 0")
+    run(f"schnell {SMALL} {SHORT} --guidance 0,3.5")  # the second is the default, which --like passes
     with pytest.warns(OffloadWarning, match="--guidance has no effect"):
         run(f"schnell {SMALL} {SHORT} --guidance 2,5")
 
