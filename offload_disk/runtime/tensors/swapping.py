@@ -75,7 +75,11 @@ def _references(holders: Iterable[object], wanted: dict[int, int]) -> Counter[in
 def _heap(tensors: list[torch.Tensor], indices: list[int]) -> list[object]:
     """At least the objects that refer to these tensors, but no tuples: another thread may still be filling one."""
     search = partial(gc.get_referrers, *(tensors[i] for i in indices)) if len(indices) <= _FEW else gc.get_objects
-    return list(filterfalse(tuple.__instancecheck__, chain.from_iterable(map(call, [search]))))
+    found = list(filterfalse(tuple.__instancecheck__, chain.from_iterable(map(call, [search]))))
+    # The whole heap includes this list, whose own references to the tensors must neither count nor last.
+    others = [each for each in found if each is not found]
+    found.clear()
+    return others
 
 
 def _only_stores(holder: Any) -> bool:
