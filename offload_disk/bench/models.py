@@ -156,7 +156,7 @@ class Pipeline(Model):
     def _arguments(self, target: Any, job: Job, device: torch.device) -> dict[str, Any]:
         """Each pipeline takes those that it knows."""
         known, pixels = inspect.signature(target).parameters, 16 * math.isqrt(job.tokens)
-        offered = {
+        offered: dict[str, Any] = {
             "num_inference_steps": self.steps,
             "height": pixels,
             "width": pixels,
