@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from offload_disk.activations.choosing import Choice, Method, Room, choose
+from offload_disk.activations.global_caches import cleaning_global_caches
 from offload_disk.activations.repeating import CallState, is_out_of_memory
 from offload_disk.activations.trees import map_leaves, tensors_in
 from offload_disk.plan import format_size
@@ -132,7 +133,7 @@ class ActivationBudget:
             peak = method.predict(args, kwargs, chunks)
             return replace(peak, device=peak.device + (self.copied_weights if chunks else 0))
 
-        with self._libraries.attention_backends:
+        with self._libraries.attention_backends, cleaning_global_caches(self._offloaded.module):
             return choose(method._replace(predict=predict), args, kwargs, room)
 
     def _choose(self, method: Method, args: Sequence[Any], kwargs: dict[str, Any], room: Room) -> Choice:

@@ -1,7 +1,9 @@
 """Weightless copies of a model and of its arguments, which a prediction may use without changing the originals."""
 
 import copy
-from types import FunctionType, MethodType, ModuleType
+from collections import OrderedDict, defaultdict, deque
+from functools import cache, partial
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +16,17 @@ _M = TypeVar("_M", bound=nn.Module)
 _SHARED_PACKAGES = "offload_disk", "logging", "threading", "enum", "functools", "torch"
 """Their objects hold no state of a model."""
 _DEEPEST_OBJECT = 3
+CONTAINERS = list, set, deque, dict, OrderedDict, defaultdict
+
+
+def is_shared(cls: type) -> bool:
+    return any(base.__module__.partition(".")[0] in _SHARED_PACKAGES for base in cls.__mro__)
+
+
+def containers_of_class(cls: type) -> dict[str, Any]:
+    """Step caches such as MagCache keep their state in these."""
+    attributes = {name: value for base in reversed(cls.__mro__) for name, value in vars(base).items()}
+    return {name: value for name, value in attributes.items() if type(value) in CONTAINERS and name[:2] != "__"}
 
 
 class _QuantizedLinear(nn.Linear):
@@ -35,6 +48,7 @@ class Faker:
     def __init__(self, model: nn.Module, device: torch.device = ACCELERATOR) -> None:
         self._device = device
         self._copies: dict[int, Any] = {}
+        self._containers_of_class = cache(containers_of_class)
         wide = (each.dtype for each in model.parameters() if each.is_floating_point() and each.dtype.itemsize > 1)
         self._compute_dtype = min(wide, key=lambda dtype: dtype.itemsize, default=torch.bfloat16)
 
@@ -49,14 +63,32 @@ class Faker:
             return MethodType(value.__func__, self.copy(value.__self__, depth))
         if type(value) in (list, tuple, set):
             return type(value)(self.copy(item, depth) for item in value)
-        if type(value) is dict:
-            return {key: self.copy(item, depth) for key, item in value.items()}
+        if type(value) is deque:
+            return deque((self.copy(item, depth) for item in value), value.maxlen)
+        if type(value) in (dict, OrderedDict, defaultdict):
+            items = self._copies[id(value)] = value.copy()
+            items.update({key: self.copy(item, depth) for key, item in value.items()})
+            return items
+        if type(value) is partial:
+            return partial(self.copy(value.func, depth), *self.copy(value.args, depth), **self.copy(value.keywords))
+        if isinstance(value, FunctionType) and value.__closure__ and depth < _DEEPEST_OBJECT:
+            return self._copy_closure(value, depth + 1)
         is_object = hasattr(value, "__dict__") and not isinstance(value, type | FunctionType | ModuleType | dict)
-        is_shared = any(cls.__module__.partition(".")[0] in _SHARED_PACKAGES for cls in type(value).__mro__)
-        if not is_object or is_shared or depth >= _DEEPEST_OBJECT:
+        if not is_object or is_shared(type(value)) or depth >= _DEEPEST_OBJECT:
             return value
         new = self._copies[id(value)] = copy.copy(value)  # such as a processor, or a cache of keys and values
-        vars(new).update(self.copy(vars(value), depth + 1))
+        vars(new).update({name: self.copy(item, depth + 1) for name, item in self._attributes(value).items()})
+        return new
+
+    def _attributes(self, owner: Any) -> dict[str, Any]:
+        return self._containers_of_class(type(owner)) | vars(owner)
+
+    def _copy_closure(self, function: FunctionType, depth: int) -> FunctionType:
+        """A lambda that refers to `self` would otherwise call the real model."""
+        cells = tuple(CellType(self.copy(cell.cell_contents, depth)) for cell in function.__closure__ or ())
+        new = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+        new.__kwdefaults__ = function.__kwdefaults__
+        vars(new).update(vars(function))
         return new
 
     def _copy_tensor(self, tensor: Tensor) -> FakeTensor:
@@ -68,7 +100,7 @@ class Faker:
         """Without its hooks, and without the wrappers that have been put in the place of its methods."""
         new = self._copies[id(module)] = object.__new__(_QuantizedLinear if _is_quantized(module) else type(module))
         vars(new).update(vars(nn.Module()))
-        for name, value in vars(module).items():
+        for name, value in self._attributes(module).items():
             is_wrapper = callable(value) and isinstance(getattr(type(module), name, None), FunctionType)
             if "hook" not in name and not is_wrapper:
                 vars(new)[name] = self.copy(value)

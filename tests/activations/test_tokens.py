@@ -7,8 +7,10 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention.bias import causal_lower_right
 
 from offload_disk.activations.peaks import PeakCounter
+from offload_disk.activations.tokens import probes
 from offload_disk.activations.tokens.calls import call_in_chunks, chunkable
 from offload_disk.activations.tokens.sweeps import Chunks, InRam
 
@@ -150,6 +152,21 @@ def test_autocast_holds_as_it_did_where_a_function_was_called():
         assert compare(Stack(in_full_precision), tolerance=0.02)[2] == 2
 
 
+def test_a_causal_bias_is_not_cut():
+    compare(Stack(partial(attention, attn_mask=causal_lower_right(TOKENS, TOKENS))))
+
+
+def test_a_quantized_weight_of_zeros_does_not_decide_for_the_others(monkeypatch):
+    from torchao.quantization import Int8DynamicActivationInt8WeightConfig, PerTensor, quantize_
+
+    monkeypatch.setattr(probes, "_quantized", {})
+    model = Stack(attention)
+    nn.init.zeros_(model.blocks[0].qkv.weight)
+    quantize_(model, Int8DynamicActivationInt8WeightConfig(granularity=PerTensor(), version=2))
+    with torch.no_grad():
+        torch.testing.assert_close(call_in_chunks(model, [tokens()], {}, Chunks(10)), model(tokens()))
+
+
 def test_inference_mode():
     with torch.inference_mode():
         assert compare(Stack(written_through_views))[2] == 2
@@ -184,13 +201,14 @@ def test_a_tensor_of_a_failed_call_refuses_to_be_used():
         kept[0].sum()
 
 
-@pytest.mark.parametrize("window", [None, 20])
-def test_a_backend_gets_chunks_only_if_it_ignores_positions(window):
+@pytest.mark.parametrize(("window", "aligned_at_the_end"), [(None, False), (20, False), (20, True)])
+def test_a_backend_gets_chunks_only_if_it_ignores_positions(window, aligned_at_the_end):
     lengths = []
 
     def kernel(query, key, value):
         lengths.append(query.shape[1])
-        distances = (torch.arange(query.shape[1])[:, None] - torch.arange(key.shape[1])).abs()
+        first = (key.shape[1] - query.shape[1]) * aligned_at_the_end
+        distances = (first + torch.arange(query.shape[1])[:, None] - torch.arange(key.shape[1])).abs()
         scores = torch.einsum("bqhd,bkhd->bhqk", query, key).masked_fill(distances > (window or TOKENS), -torch.inf)
         return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), value)
 

@@ -38,6 +38,8 @@ def probe_quantized(input: Tensor, weight: Tensor) -> Quantized:
     if key not in _quantized:
         tokens = _noise((32, input.shape[-1]), input.dtype, input.device)
         result = functional.linear(tokens, weight)
+        if not result.any():  # A weight of zeros says nothing about the others of its type.
+            return Quantized.NEVER
         beside_larger = functional.linear(torch.cat([tokens[:16], tokens[16:] * 7]), weight)
         kind = Quantized.AS_IT_IS if torch.equal(result[:16], beside_larger[:16]) else Quantized.NEVER
         with suppress(NotImplementedError, RuntimeError):
@@ -51,14 +53,18 @@ def probe_quantized(input: Tensor, weight: Tensor) -> Quantized:
 def ignores_positions(
     kernel: Callable[..., Any], queries: int, keys: int, width: int, dtype: torch.dtype, device: torch.device
 ) -> bool:
-    """Whether an attention backend gives the last queries the same results without the others, at these lengths."""
+    """Whether an attention backend gives some queries the same results without the others, at these lengths.
+
+    They are taken from the middle: torch aligns a window with the first query, and FlashAttention with the last.
+    """
     query, key, value = (
         _noise((1, length, 1, width), dtype, device, seed) for seed, length in enumerate((queries, keys, keys))
     )
     count = min(_QUERIES, queries // 2)
+    middle = slice((queries - count) // 2, (queries + count) // 2)
     try:
-        together = kernel(query=query, key=key, value=value)[:, -count:].float()
-        alone = kernel(query=query[:, -count:], key=key, value=value).float()
+        together = kernel(query=query, key=key, value=value)[:, middle].float()
+        alone = kernel(query=query[:, middle], key=key, value=value).float()
         return bool((together - alone).norm() < _ATTENTION_TOLERANCE * together.norm())
     except torch.OutOfMemoryError:
         raise

@@ -131,6 +131,8 @@ class Attention:
         mask = options.get("attn_mask")
         if options.get("dropout_p") or any(each.ndim != 4 for each in (query, key, value)):
             return None
+        if hasattr(mask, "seq_len_q"):  # torch's `CausalBias`, whose shape means nothing
+            return None
         if self.token_axis == 1 and mask is not None and (mask.ndim != 4 or mask.shape[2] > 1):
             # A backend may read such a mask across the queries. One of two axes is for a batch's keys.
             is_for_keys = mask.ndim == 2 and len(mask) == shape[0] != shape[1] and axis == 1
