@@ -1,8 +1,9 @@
 """Keeps an offloaded model's calls within `max_activation_memory`, and repeats one that runs out of memory."""
 
 import sys
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -25,6 +26,19 @@ _REMEMBERED = 256
 
 Run = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 """Makes a call, in these chunks or, for None, as it is."""
+
+
+_used: ContextVar[dict[str, str] | None] = ContextVar("used", default=None)
+
+
+@contextmanager
+def recording_chunks() -> Iterator[dict[str, str]]:
+    """Collects, by the name of the model, the chunks in which this thread's calls were last computed."""
+    token = _used.set(used := dict[str, str]())
+    try:
+        yield used
+    finally:
+        _used.reset(token)
 
 
 class Libraries(Protocol):
@@ -80,6 +94,8 @@ class ActivationBudget:
             choice = self.last[entry] = self.choice(entry, method, args, kwargs)
             if not offloaded.is_running:
                 self._reserve(choice)
+            if choice.chunks is not None and (used := _used.get()) is not None:
+                used[f"{offloaded.settings.name}.{entry}".rstrip(".")] = str(choice.chunks)
             try:
                 return run(choice.chunks, args, kwargs)
             except (RuntimeError, MemoryError) as error:

@@ -9,6 +9,8 @@ import torch
 from offload_disk.activations.peaks import Peak
 
 _RUNGS_WITHOUT_A_PREDICTION = 3
+_FAR_TOO_LARGE = 2
+"""If the smallest chunks take so many times the room, larger ones are not tried. Otherwise they may take less."""
 
 
 class Room(NamedTuple):
@@ -51,7 +53,7 @@ class Choice:
 
 
 def choose(method: Method, args: Sequence[Any], kwargs: dict[str, Any], room: Room) -> Choice:
-    """If nothing fits, the smallest chunks for which there is RAM."""
+    """If nothing fits, what takes least among the chunks for which there is RAM."""
     plain = None
     try:
         plain = method.predict(args, kwargs, None)
@@ -66,11 +68,16 @@ def choose(method: Method, args: Sequence[Any], kwargs: dict[str, Any], room: Ro
         smallest = next(
             (each for each in choices if each.peak and each.peak.host <= room.host), Choice(None, plain, plain)
         )
-        for chunks in () if smallest.exceeds(room) else method.ladder:
+        if smallest.peak and smallest.peak.device > _FAR_TOO_LARGE * room.device:
+            return smallest
+        tried = {plain.device: Choice(None, plain, plain)}
+        for chunks in method.ladder:
             peak = method.predict(args, kwargs, chunks)
-            if peak.device <= room.device and peak.host <= room.host:
-                return Choice(chunks, peak, plain)
-        return smallest
+            if peak.host <= room.host:
+                tried.setdefault(peak.device, Choice(chunks, peak, plain))
+            if min(tried) <= room.device:
+                break
+        return tried[min(tried)]
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # The model's code needs values or addresses, which fake tensors lack.

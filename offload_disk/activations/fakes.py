@@ -74,6 +74,9 @@ class FakeTensor(Tensor):
         with DisableTorchDispatch():
             return self.inner.numpy()
 
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"FakeTensor({tuple(self.shape)}, {self.dtype}, {self.device})"
 

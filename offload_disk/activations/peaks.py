@@ -80,6 +80,8 @@ class _FusedKernels(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is functional.scaled_dot_product_attention:
             return self._attend(*args, **kwargs or {})
+        if function is Tensor.__deepcopy__:  # which refuses a real tensor that makes fake ones
+            return args[0].clone()
         if function in (functional.rms_norm, torch.rms_norm) and args[0].device != HOST:
             return args[0].new_empty(args[0].shape)
         return function(*args, **kwargs or {})

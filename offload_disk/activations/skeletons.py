@@ -104,9 +104,14 @@ class Faker:
             is_wrapper = callable(value) and isinstance(getattr(type(module), name, None), FunctionType)
             if "hook" not in name and not is_wrapper:
                 vars(new)[name] = self.copy(value)
-        # This also passes by the hooks that are registered for all modules.
-        new._compiled_call_impl = lambda *args, **kwargs: new.forward(*args, **kwargs)
+        new._compiled_call_impl = partial(_call_without_global_hooks, new)
         return new
+
+
+def _call_without_global_hooks(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """A model may hook its own modules while it runs, as transformers does to collect hidden states."""
+    has_hooks = module._forward_hooks or module._forward_pre_hooks
+    return (module._call_impl if has_hooks else module.forward)(*args, **kwargs)
 
 
 def skeleton_of(module: _M, device: torch.device = ACCELERATOR) -> _M:

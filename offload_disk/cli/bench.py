@@ -195,6 +195,22 @@ def bench_weights(
     Run(small, device, repeats, folder, as_json).measure("weights", MODELS["flux"], 2, measure_weights)
 
 
+@app.command("activations")
+def bench_activations(
+    small: Annotated[bool, typer.Option("--small", help="One case of each kind, for a quick look.")] = False,
+    repeats: _Repeats = 3,
+    folder: _Folder = None,
+    as_json: _Json = False,
+) -> None:
+    """Count the peaks of activations at real sizes, and run narrow models whole and in chunks."""
+    from offload_disk.bench.activations import count_real_sizes, run_narrow_models
+    from offload_disk.bench.runs import Run
+
+    with Run(small, "cpu", repeats, folder, as_json).reporting("activations", "Activations") as (scratch, report):
+        count_real_sizes(report, small)
+        run_narrow_models(report, small, scratch, repeats)
+
+
 @app.command("io")
 def bench_io(
     folder: Annotated[

@@ -20,16 +20,28 @@ class Result(NamedTuple):
     settings: Mapping[str, str]
 
 
-def results_of(calls: Calls, job: Job, clips: Sequence[Clip], pipe: Any, has_weighted_prompt: bool) -> list[Result]:
+def results_of(
+    calls: Calls, job: Job, clips: Sequence[Clip], pipe: Any, has_weighted_prompt: bool, chunks: Mapping[str, str]
+) -> list[Result]:
     """A batch draws all its noise from one seed, so each result also records its position in the batch, from 1."""
     return [
-        Result(job, clip, _settings(calls, job, clip, pipe, position if len(clips) > 1 else None, has_weighted_prompt))
+        Result(
+            job,
+            clip,
+            _settings(calls, job, clip, pipe, position if len(clips) > 1 else None, has_weighted_prompt, chunks),
+        )
         for position, clip in enumerate(clips, 1)
     ]
 
 
 def _settings(
-    calls: Calls, job: Job, clip: Clip, pipe: Any, position: int | None, has_weighted_prompt: bool
+    calls: Calls,
+    job: Job,
+    clip: Clip,
+    pipe: Any,
+    position: int | None,
+    has_weighted_prompt: bool,
+    chunks: Mapping[str, str],
 ) -> dict[str, str]:
     recipe, request, choices = calls.recipe, calls.request, calls.request.choices
     guider = getattr(getattr(pipe, "guider", None), "guidance_scale", None)
@@ -86,6 +98,7 @@ def _settings(
         "Video": job.video and job.video.name,
         "Mask": job.mask and job.mask.name,
         "Args": json.dumps(others, ensure_ascii=False) if others else None,
+        "Chunks": format_list(f"{name}={size}" for name, size in chunks.items()) or None,
         "Software": "offload-disk",
     }
     return {name: _text(value) for name, value in settings.items() if value is not None}

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from offload_disk.activations.budget import recording_chunks
 from offload_disk.activations.repeating import is_out_of_memory
 from offload_disk.errors import OffloadError
 from offload_disk.generation.arguments import Calls
@@ -56,18 +57,21 @@ class Task:
         pipe = self.own_pipeline(loaded)
         prompts = ClipPrompts(pipe) if calls.weighs_prompts else None
         keywords = calls.keywords(job, pipe)
-        if isinstance(upscaling, InLatents):
-            latents = self._call(pipe, prompts, keywords | {"output_type": "latent"})
-            sampling = upscaling.sampling(calls.sampling, pipe.scheduler)
-            pipe = self.own_pipeline(loaded, sampling=sampling)
-            keywords = upscaling.keywords(keywords, latents, self.upsampling, sampling)
-        clips = self._clips(pipe, prompts, keywords)
-        if isinstance(upscaling, InPixels):
-            for index, clip in enumerate(clips):
-                second = self.own_pipeline(loaded, upscaling.recipe)
-                [large] = self._clips(second, prompts, upscaling.keywords(calls.keywords(job, pipe), clip, second))
-                clips[index] = replace(clip, frames=large.frames)
-        return results_of(calls, job, clips, pipe, has_weighted_prompt=prompts is not None and prompts.has_acted)
+        with recording_chunks() as chunks:
+            if isinstance(upscaling, InLatents):
+                latents = self._call(pipe, prompts, keywords | {"output_type": "latent"})
+                sampling = upscaling.sampling(calls.sampling, pipe.scheduler)
+                pipe = self.own_pipeline(loaded, sampling=sampling)
+                keywords = upscaling.keywords(keywords, latents, self.upsampling, sampling)
+            clips = self._clips(pipe, prompts, keywords)
+            if isinstance(upscaling, InPixels):
+                for index, clip in enumerate(clips):
+                    second = self.own_pipeline(loaded, upscaling.recipe)
+                    [large] = self._clips(second, prompts, upscaling.keywords(calls.keywords(job, pipe), clip, second))
+                    clips[index] = replace(clip, frames=large.frames)
+        return results_of(
+            calls, job, clips, pipe, has_weighted_prompt=prompts is not None and prompts.has_acted, chunks=chunks
+        )
 
     def own_pipeline(self, loaded: Any, recipe: Recipe | None = None, sampling: Sampling | None = None) -> Any:
         """`recipe` and `sampling` are those of a second stage."""

@@ -112,8 +112,8 @@ def _commonest_dtype(parts: Sequence[Part]) -> torch.dtype | None:
     return totals.most_common(1)[0][0] if totals.total() else None
 
 
-def resolve(choices: Choices, for_plan: bool = False) -> Recipe:
-    """A plan downloads no weights, and needs the models only."""
+def resolve(choices: Choices, for_plan: bool = False, *, whole: bool = False) -> Recipe:
+    """A plan downloads no weights, and needs only the models unless it asks for the `whole` pipeline."""
     config = next((source for name, source in reversed(choices.configs) if name is None), None)
     checkpoint = find_checkpoint(choices.model, config, choices.revision, may_download=not for_plan)
     if not checkpoint.index and not for_plan:
@@ -131,7 +131,7 @@ def resolve(choices: Choices, for_plan: bool = False) -> Recipe:
     for name in choices.left_out:
         check_name(name, checkpoint.components, "--component: the pipeline has no component")
     replaced = {*choices.left_out, *(each.name for each in given)}
-    parts = _own_parts(checkpoint, interface, replaced, choices.variant, for_plan)
+    parts = _own_parts(checkpoint, interface, replaced, choices.variant, for_plan and not whole)
     dtypes = {name: getattr(torch, dtype) for name, dtype in choices.dtypes.items()}
     recipe = Recipe(checkpoint, interface, parts, dtypes, choices.fp8, choices.left_out, upsampler)
     if interface is not None:

@@ -9,7 +9,7 @@ from offload_disk.runtime.budgets import bytes_without_residents
 from offload_disk.runtime.counters import Gauge
 
 _DEVICE_MARGIN = 0.05  # of the total, for fragmentation and workspaces outside torch's allocator
-_ACTIVATION_MARGIN = 1.25
+ACTIVATION_MARGIN = 1.25
 _ABOUT_RIGHT = 1.15  # a measurement over its prediction, which the margin covers
 _WORTH_GROWING = 1.05
 _NEARLY = 1.25  # a measurement also serves for inputs this much larger, such as a longer prompt
@@ -69,7 +69,7 @@ class DeviceBudget:
         ceilings = self._ceilings.get(entry, {}).items()
         ceiling = min((most for failed, most in ceilings if _covers(size, failed)), default=usable)
         slots = bytes_without_residents(plan, Tier.DEVICE)
-        if need is None or (measured is None and (ceiling < usable or usable - need * _ACTIVATION_MARGIN < slots)):
+        if need is None or (measured is None and (ceiling < usable or usable - need * ACTIVATION_MARGIN < slots)):
             limit, residents = min(usable // 2, ceiling), False
             changes = self.residents or (planned > limit and limit < self.limit)
         else:
@@ -78,7 +78,7 @@ class DeviceBudget:
                 need = max(self._busy_needs.values())
             # The margin is not worth reading blocks in parts, which a chunked block would have to keep anyway.
             least = min(slots, usable - need) if predicted else 0
-            limit, residents = max(usable - int(need * _ACTIVATION_MARGIN), least, 0), True
+            limit, residents = max(usable - int(need * ACTIVATION_MARGIN), least, 0), True
             grows = busy and (not self.residents or limit > self.limit * _WORTH_GROWING)
             changes = grows or (planned > limit and limit < self.limit)
         if changes:
@@ -109,7 +109,7 @@ class DeviceBudget:
         known, peak, ours = self._estimate(call.entry, call.size), self._memory.peak_allocated(), self._gauge.now
         seen = peak - call.others - ours if known is None or peak > call.peak_before else 0
         if call.others_reserved is not None:  # the segments show what fragmentation really costs
-            seen = max(seen, int((self._memory.reserved() - call.others_reserved - ours) / _ACTIVATION_MARGIN))
+            seen = max(seen, int((self._memory.reserved() - call.others_reserved - ours) / ACTIVATION_MARGIN))
         if known is None or seen > known:
             self._peaks.setdefault(call.entry, {})[call.size] = max(seen, 0)
 

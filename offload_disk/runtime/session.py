@@ -73,7 +73,7 @@ class Session:
     def room_for_activations(self) -> tuple[int, int]:
         """The bytes on the onload device, and those in RAM, that the weights can leave to a call."""
         counters, streams = self.counters, self.fetcher.streams
-        usable = streams and (self.device_budget or DeviceBudget(streams.memory, counters.device)).usable()
+        usable = (self.device_budget or DeviceBudget(streams.memory, counters.device)).usable() if streams else None
         return room_beside(self._program.plan, self.settings, self._host_budget, usable, counters.host.now)
 
     def disk_bytes(self) -> tuple[int, int]:

@@ -23,6 +23,7 @@ CHECKS = (
     Check("pipeline", _HERE + "pipeline:on_a_small_card", 150, alone=True),  # it limits its process's memory
     Check("decoders", _HERE + "autoencoders:decoders", 120),
     Check("savings", _HERE + "savings:reading_less", 75),
+    Check("chunks", _HERE + "chunks:denoisers", 120),
     Check("compressed", _HERE + "savings:compressed", 90),
     Check("nf4", _HERE + "quantizers:nf4", 60),
     Check("gguf", _HERE + "quantizers:gguf", 45),

@@ -5,6 +5,7 @@ from torch import nn
 
 from offload_disk.activations.fakes import HOST
 from offload_disk.activations.peaks import PeakCounter, predict_peak
+from tests.support import models
 
 
 def meta(*shape):
@@ -54,3 +55,13 @@ def test_wan_at_its_real_size():
         model = nn.Module.to(diffusers.WanTransformer3DModel(num_layers=2), torch.bfloat16)
     peak = predict_peak(model, (meta(1, 16, 21, 90, 160), meta(1), meta(1, 512, 4096)))
     assert peak.device == pytest.approx(8.6e9, rel=0.02)
+
+
+def test_the_hidden_states_that_an_encoder_collects_are_counted():
+    model, arguments = (
+        models.t5(num_layers=12),
+        dict(input_ids=torch.zeros(1, 8, dtype=torch.long), output_hidden_states=True),
+    )
+    with torch.no_grad(), PeakCounter() as counter:
+        model(**arguments)
+    assert predict_peak(model, (), arguments, device=HOST).device == pytest.approx(counter.peak.device, rel=0.05)

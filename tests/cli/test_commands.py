@@ -30,7 +30,7 @@ RUN = """
 FLAGS = {
     "run": RUN,
     "serve": f"{re.sub('--grid|--trace', '', RUN)} --host --port --api-key --idle-release",
-    "plan": f"{RUN} --compute-seconds --disk-speed --bus-speed --json",
+    "plan": f"{RUN} --compute-seconds --disk-speed --bus-speed --card --json",
     "doctor": "PATH --json",
     "tune": "PATH --seconds --size",
     "clean": "PATH --model --older-than --all",
@@ -41,6 +41,7 @@ FLAGS = {
     "bench generation": "--real --small --device --tokens --peers --no-peers --repeats --folder --json",
     "bench savings": "--model --small --device --tokens --heavy-tokens --repeats --folder --json",
     "bench weights": "--small --device --repeats --folder --json",
+    "bench activations": "--small --repeats --folder --json",
     "bench io": "--folder --size --repeats --gds --json",
 }
 

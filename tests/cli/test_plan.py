@@ -11,7 +11,9 @@ from transformers import BitsAndBytesConfig, T5EncoderModel
 from typer.testing import CliRunner
 
 import offload_disk
+from offload_disk.activations.peaks import PeakCounter
 from offload_disk.cli import app
+from offload_disk.integrations.methods import intercepted
 from offload_disk.plan import bytes_by_place
 from offload_disk.store import read_header
 from tests.support import models
@@ -188,3 +190,41 @@ def test_a_model_on_the_hub_is_planned_without_downloading_its_weights(tmp_path,
     unet = planned("google/ddpm-cifar10-32", "--dtype fp16")["components"]["unet"]
     assert unet["spill_bytes"] == size_of(unet) == pytest.approx(71.5e6, rel=0.01)
     assert 0 < sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()) < 100_000
+
+
+def test_the_activations_are_those_of_a_real_run(folder):
+    calls = planned(folder, "--device cpu --size 64x64")["activations"]["calls"]
+    assert calls.keys() == {"text_encoder", "text_encoder_2", "transformer", "vae.decode"}
+    pipe, peaks = DiffusionPipeline.from_pretrained(folder), []
+
+    def measure(forward, *args, **kwargs):
+        with PeakCounter() as counter:
+            result = forward(*args, **kwargs)
+        peaks.append(counter.peak.device)
+        return result
+
+    with intercepted(pipe.transformer, "forward", measure):
+        pipe("a fox", height=64, width=64, num_inference_steps=1, output_type="latent")
+    assert calls["transformer"]["plain_bytes"] == pytest.approx(peaks[0], rel=0.02)
+    assert calls["transformer"]["chunks"] is None
+
+
+def test_a_card_says_whether_the_job_fits_and_in_what_chunks(folder):
+    large = planned(folder, "--size 256x256 --card 8GB")
+    assert large["device"] == "cuda" and large["activations"]["fits"] is True
+    assert 7e9 < large["activations"]["room_bytes"] < 7.8e9
+    budget = large["activations"]["calls"]["transformer"]["plain_bytes"] // 2
+    halved = planned(folder, f"--size 256x256 --card 8GB --max-activation-memory {budget}")["activations"]["calls"]
+    assert halved["transformer"]["bytes"] <= budget and "tokens" in halved["transformer"]["chunks"]
+    assert "It does not fit" in invoke(folder, "--size 256x256 --card 1MB --max-activation-memory none").stdout
+
+
+def test_what_cannot_be_predicted_is_said(folder):
+    text = invoke(folder / "transformer", "--card 8GB").stdout
+    assert "Not known" in text and "It is not known whether it fits" in text
+
+
+@pytest.mark.parametrize("flags", ["--card lots", "--card 8", "--card 50%", "--card 8GB --device cpu"])
+def test_a_bad_card_is_refused(folder, flags):
+    result = invoke(folder, flags)
+    assert result.exit_code != 0 and "--card" in result.stderr

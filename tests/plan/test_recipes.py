@@ -1,11 +1,13 @@
 """The figures in docs/budgets.md are the planner's. After a change, paste in the lines that a failure shows."""
 
 import ctypes
+import json
 import os
 import re
 import sys
 from pathlib import Path
 
+import diffusers
 import pytest
 import torch
 from typer.testing import CliRunner
@@ -18,7 +20,8 @@ from offload_disk.plan import format_size
 from offload_disk.recipes.choices import Choices
 from offload_disk.recipes.recipe import resolve
 from offload_disk.recipes.skeletons import skeletons_as_run
-from tests.support.architectures import FLUX_DEV, MINIMAX_H3, WAN_14B, write_configs
+from tests.support.architectures import FLUX_DEV, LTX_2, MINIMAX_H3, QWEN_IMAGE, WAN_14B, write_configs
+from tests.support.tokenizers import chat_processor, chat_tokenizer, t5_tokenizer
 
 PAGE = (Path(__file__).parents[2] / "docs" / "budgets.md").read_text()
 M_PERTURB = -6  # of glibc
@@ -83,3 +86,45 @@ def test_the_example_is_what_the_command_prints(tmp_path):
     printed = CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
     # The configs come without weights, so the page leaves out what would spill.
     assert re.sub(r"spills .*", "", printed) == re.sub(r"spills .*", "", shown), printed
+
+
+def callable_pipeline(name, folder):
+    flow, h3 = diffusers.FlowMatchEulerDiscreteScheduler, diffusers.MiniMaxH3Scheduler
+    pipeline, others = {
+        "Wan": (WAN_14B, dict(tokenizer=t5_tokenizer, scheduler=flow)),
+        "MiniMax": (
+            MINIMAX_H3,
+            dict(tokenizer=chat_tokenizer, processor=chat_processor, scheduler=h3, audio_scheduler=h3),
+        ),
+        "LTX": (LTX_2, dict(tokenizer=chat_tokenizer, scheduler=flow)),
+        "Qwen": (QWEN_IMAGE, dict(tokenizer=chat_tokenizer, scheduler=flow)),
+    }[name]
+    return str(write_configs(pipeline, folder, **{name: make() for name, make in others.items()}))
+
+
+@pytest.mark.parametrize(
+    "name", ["Qwen", *(pytest.param(name, marks=pytest.mark.slow) for name in ("Wan", "MiniMax", "LTX"))]
+)
+def test_the_recipes_for_a_small_card_fit_it(name, tmp_path):
+    section = PAGE.split("### On an 8 GB card\n")[1].split("\n#")[0]
+    [row] = [line.strip("| ").split(" | ") for line in section.splitlines() if re.match(rf"\| `[^`]*{name}", line)]
+    flags = [
+        *row[1].strip("`").split(),
+        "--card",
+        "8GB",
+        "--max-host-memory",
+        "10GB",
+        "--disk-speed",
+        "3GB/s",
+        "--json",
+    ]
+    result = CliRunner().invoke(app, ["plan", callable_pipeline(name, tmp_path), *flags], catch_exceptions=False)
+    activations = json.loads(result.stdout)["activations"]
+    assert activations["fits"] is True, activations
+    calls = [activations["calls"][component] for component in ("transformer", "vae.decode")]
+    cells = [
+        format_size(call["plain_bytes"]) + (f", in chunks {format_size(call['bytes'])}" if call["chunks"] else "")
+        for call in calls
+    ]
+    in_ram = max(call["ram_bytes"] for call in calls)
+    assert row[2:] == [*cells, format_size(in_ram) if in_ram else "-"]

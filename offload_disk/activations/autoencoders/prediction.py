@@ -14,6 +14,7 @@ from offload_disk.activations.autoencoders.deferral import whole
 from offload_disk.activations.choosing import Method
 from offload_disk.activations.fakes import ACCELERATOR, HOST
 from offload_disk.activations.peaks import Peak, fake_device, simulating
+from offload_disk.activations.repeated_calls import RepeatedCalls
 from offload_disk.activations.skeletons import Faker
 from offload_disk.activations.trees import map_tensors, tensors_in
 from offload_disk.plan import format_size
@@ -60,6 +61,8 @@ def predict(
             child.forward = _at_most(frames or 0, child.forward)
         method, result = getattr(skeleton, name), None
         with simulating(device) as counter, suppress(_Followed):
+            if not size:
+                RepeatedCalls(counter, device).wrap_children(skeleton)
             result = call_in_strips(method, fakes, keywords, size) if size else method(*fakes, **keywords)
         return counter.peak, result
 

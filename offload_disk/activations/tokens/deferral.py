@@ -363,10 +363,12 @@ class Deferral(TorchFunctionMode):
                         choices.append((followed, length, axis, cut))
             if not choices:
                 return None
-            _, length, axis, cut = max(choices, key=lambda choice: choice[:3])
-            reads_deferred = any(isinstance(each, DeferredTensor) for each in tensors_in((args, kwargs)))
-            if length <= self._sweeper.chunks.tokens and not reads_deferred:
+            followed, length, axis, cut = max(choices, key=lambda choice: choice[:3])
+            deferred = sum(each.numel() for each in tensors_in((args, kwargs)) if isinstance(each, DeferredTensor))
+            if length <= self._sweeper.chunks.tokens and not deferred:
                 return None
+            if deferred - followed > layout.numel() and rule.cost is Cost.LITTLE:
+                return None  # A statistic of all tokens. Computed now, it does not keep them.
         node = Node(layout, axis, device, function, self._operands(cut), rule.cost, autocast_dtype(device))
         return self._tensor(_Contents(node, self), layout)
 

@@ -15,9 +15,11 @@ from offload_disk.activations.fakes import HOST, has_no_values
 from offload_disk.activations.tokens.graph import Cost, Node, Operand, Span
 from offload_disk.activations.tokens.rules import Attention
 from offload_disk.activations.trees import map_leaves
+from offload_disk.io.platform.pages import trim_heap
 
 MOST_CHUNKS = 128
 """More would save next to nothing, and leave the device waiting for Python."""
+_LEAST_TRIMMED = 2 << 20
 
 
 class InRam(IntEnum):
@@ -36,7 +38,7 @@ class Chunks:
     in_ram: InRam = InRam.NOTHING
 
     def __str__(self) -> str:
-        return f"{self.tokens} tokens" + ("", ", results in RAM", ", keys and values in RAM")[self.in_ram]
+        return f"{self.tokens} tokens" + ("", " with results in RAM", " with keys and values in RAM")[self.in_ram]
 
 
 def ancestors(roots: Iterable[Node], *, by_rows: bool = False) -> list[Node]:
@@ -57,6 +59,7 @@ class Sweeper:
         self.chunks = chunks
         self.split_sweeps = 0
         self._live, self._sample = live, sample
+        self._untrimmed = 0
 
     def compute(self, targets: list[Node], *, are_keys: bool = False) -> None:
         """Give each target its value, which may then be in RAM."""
@@ -103,6 +106,8 @@ class Sweeper:
         step = max(self.chunks.tokens, -(-length // MOST_CHUNKS))
         spans = [(start, min(start + step, length)) for start in range(0, length, step)]
         self.split_sweeps += len(spans) > 1
+        slack = max(max(node.layout.nbytes for node in targets) // 4, _LEAST_TRIMMED)
+        self._limit_free_heap(targets[0], slack, slack)
         values = {
             node: torch.empty_like(node.layout, device=HOST if to_ram and len(spans) > 1 else node.device)
             for node in targets
@@ -110,12 +115,12 @@ class Sweeper:
         for number, span in enumerate(spans):
             if self._sample and number not in (0, len(spans) // 2) and all(map(has_no_values, values.values())):
                 continue
-            self._compute_span(nodes, values, span)
+            self._compute_span(nodes, values, span, slack)
         for node, value in values.items():
             node.value = value
             node.forget()
 
-    def _compute_span(self, nodes: list[Node], values: dict[Node, Tensor], span: Span) -> None:
+    def _compute_span(self, nodes: list[Node], values: dict[Node, Tensor], span: Span, slack: int) -> None:
         readers: dict[Node, Counter[Span]] = defaultdict(Counter)
         for node in values:
             readers[node][span] = 0
@@ -149,7 +154,16 @@ class Sweeper:
                     values[node].narrow(node.axis, span[0], span[1] - span[0]).copy_(result)
                 if count:
                     computed[node, rows] = node.in_memory_order(result)
+                nbytes = result.nbytes
                 del result
+                self._limit_free_heap(node, nbytes, slack)
+
+    def _limit_free_heap(self, node: Node, made: int, slack: int) -> None:
+        """glibc keeps what is freed, and seldom uses it again for an aligned block of the same size."""
+        self._untrimmed += made
+        if self._untrimmed >= slack and node.device == HOST and not self._sample:
+            self._untrimmed = 0
+            trim_heap()
 
     def _call(self, node: Node, rows: Span, read: Callable[[Operand], Tensor | None]) -> Tensor:
         args, kwargs = map_leaves(read, node.arguments, Operand)

@@ -23,13 +23,16 @@ def plan(
     ] = None,
     disk_speed: Annotated[str | None, _timing("Such as 3GB/s. Default: as tuned, else measured.", "SPEED")] = None,
     bus_speed: Annotated[str, _timing("From RAM to the device.", "SPEED")] = "12GB/s",
+    card: Annotated[
+        str | None, options.heading("Activations")("Say whether the job fits a card with so much VRAM: 8GB.", "SIZE")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every group.")] = False,
     loading: ModelFlags,
     offloading: OffloadFlags,
     generation: GenerationFlags,
     saving: OutputFlags,
 ) -> None:
-    """Show where the weights would rest and what a step would cost.
+    """Show where the weights would rest, what a step would cost and whether the activations fit.
 
     It loads no weights, and takes every flag of run.
     """
@@ -39,5 +42,5 @@ def plan(
 
     from offload_disk.cli.plan.planning import make_report
 
-    report = make_report(request, offloading, disk_speed, bus_speed, compute_seconds)
+    report = make_report(request, offloading, disk_speed, bus_speed, compute_seconds, card)
     print(json.dumps(report.as_json(), indent=2) if as_json else report)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from offload_disk.cli.plan.activations import Activations
 from offload_disk.cli.plan.forecast import Forecast
 from offload_disk.codec import has_fast_decoder
 from offload_disk.plan import Plan, aligned, bytes_by_place, format_size
@@ -32,6 +33,7 @@ class Report:
     later_step: Plan  # with results reused
     compression: Compression | None  # None: no weight would shrink
     together: int
+    activations: Activations | None  # None: no flag has asked for them
 
     def as_json(self) -> dict[str, Any]:
         plan = self.now.plan
@@ -69,6 +71,7 @@ class Report:
                 "bytes_per_step": self.compression.plan.bytes_per_step,
                 "bus_bytes_per_step": self.compression.plan.bus_bytes_per_step,
             },
+            "activations": self.activations and self.activations.as_json(),
             "more_memory": [_figures(more) for more in self.more],
         }
 
@@ -78,6 +81,8 @@ class Report:
         if self._recommends_compression():
             facts.append(["advice", self._compression_advice()])
         sections = [[str(self.now.plan)], aligned(facts, left=2)]
+        if self.activations:
+            sections.append(self.activations.lines())
         if self.now.plan.bytes_per_step:
             rows = ([name, *map(format_size, sizes)] for name, *sizes in self._savings())
             sections.append(
