@@ -26,7 +26,7 @@ _MOST_DIFFERENCE = 0.05  # of the largest value. In bf16, each layer may round d
 
 
 def decoders(trial: Trial) -> None:
-    budget = 4_500_000_000 if trial.on_gpu else 100_000
+    budget = 4_500_000_000 if trial.on_gpu else 30_000
     for what, (cls, real, tiny) in _DECODERS.items():
         config, shape = real if trial.on_gpu else tiny
         torch.manual_seed(0)
