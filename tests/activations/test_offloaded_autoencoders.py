@@ -108,6 +108,7 @@ def test_auto_repeats_a_decode_in_strips_without_the_frames_that_the_failed_one_
     assert offload.stats().chunked_calls > 0
 
 
+@pytest.mark.slow
 def test_the_first_frames_predict_a_long_video():
     model, latents = autoencoder("AutoencoderKLWan"), (noise(1, 16, 7, 12, 12),)
     size = next(rung for rung in LADDER if rung < 6 << 20)
@@ -116,6 +117,7 @@ def test_the_first_frames_predict_a_long_video():
     assert 0.9 * exact.device <= quick.device <= 1.3 * exact.device
 
 
+@pytest.mark.slow
 def test_a_pipelines_decoder_on_the_simulated_device(tmp_path):
     pipe, plain = models.flux_pipeline(), models.flux_pipeline()
     expected = plain.vae.decode(latents := noise(1, 4, 48, 48)).sample

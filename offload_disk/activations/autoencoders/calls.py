@@ -40,5 +40,5 @@ def _with_plain_tensors(result: Any) -> Any:
     # An encoder returns its tensors as the attributes of a distribution.
     for part in result.values() if isinstance(result, dict) else result if isinstance(result, tuple) else (result,):
         if hasattr(part, "__dict__"):
-            vars(part).update(map_tensors(whole, vars(part)))
+            part.__dict__.update(map_tensors(whole, vars(part)))
     return result

@@ -39,7 +39,7 @@ _MADE_OF_STARTERS = "conv", "concat", "pad", "upsample", "_upsample"
 class DeferredTensor(Tensor):
     """Outside the call that made it, for example where a hook kept it, it acts as the plain tensor."""
 
-    _values: Values
+    _owner: Values
     _variable: Variable
     __torch_function__ = no_torch_function
 
@@ -48,7 +48,7 @@ class DeferredTensor(Tensor):
         self: DeferredTensor = make_wrapper_subclass(
             cls, layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype, device=device
         )
-        self._values, self._variable = values, variable
+        self._owner, self._variable = values, variable
         return self
 
     @classmethod
@@ -75,7 +75,7 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 def _whole(tensor: DeferredTensor) -> Tensor:
-    return tensor._values.whole(tensor._variable)
+    return tensor._owner.whole(tensor._variable)
 
 
 def _node(tensor: Tensor) -> Node | None:
@@ -141,6 +141,8 @@ class Deferral(TorchDispatchMode):
             written = [arguments.get(p.name) for p in op._schema.arguments if p.alias_info and p.alias_info.is_write]
             for tensor in tensors_in(written):
                 self._values.before_write(_plain(tensor))
+        if op is aten.convolution.default and not types:
+            return _convolve(_by_name(op, args, kwargs))
         return _run_whole(op, args, kwargs) if DeferredTensor in types else op(*args, **kwargs)
 
     def _defer(self, op: Any, arguments: Arguments) -> Any:
@@ -277,13 +279,14 @@ def _contiguous(tensor: Tensor) -> Tensor:
 def _convolve(arguments: Arguments) -> Tensor:
     """For a strip of a video, torch's CPU path would pick a slow kernel that copies its input 27 times."""
     strip, onednn = arguments["input"], torch.backends.mkldnn
-    if type(strip) is Tensor and strip.is_cpu and strip.ndim == 5 and onednn.is_available() and onednn.enabled:
+    is_plain = all(type(x).__torch_dispatch__ is Tensor.__torch_dispatch__ for x in tensors_in(arguments))
+    if is_plain and strip.is_cpu and strip.ndim == 5 and onednn.is_available() and onednn.enabled:
         is_supported = strip.dtype == torch.float32 or (
             strip.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
         )
         if is_supported and not arguments["transposed"] and arguments["weight"].dtype == strip.dtype:
             names = "weight", "bias", "padding", "stride", "dilation", "groups"
-            return torch.mkldnn_convolution(_contiguous(strip), *map(arguments.get, names))
+            return torch.mkldnn_convolution(_contiguous(strip), *(arguments[name] for name in names))
     return aten.convolution.default(**arguments)
 
 

@@ -22,7 +22,7 @@ class MethodsInStrips:
     def __init__(self, offloaded: OffloadedModel, budget: ActivationBudget | None, device: torch.device) -> None:
         self._offloaded, self._device = offloaded, device
         for name in entry_points(offloaded.module):
-            offloaded.intercept_method(name, budget and partial(self._call, budget, name))
+            offloaded.intercept_method(name, None if budget is None else partial(self._call, budget, name))
 
     @torch.compiler.disable(recursive=False)
     def _call(
