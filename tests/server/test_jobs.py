@@ -193,5 +193,5 @@ def test_memory_threads_and_descriptors_are_level_after_500_requests(monkeypatch
             samples.append((own.memory_info().rss, own.num_threads(), own.num_fds(), len(gc.get_objects())))
         assert served.offload.stats().bytes_read > 0
     print(*samples, sep="\n")
-    growth = np.subtract(samples[-1], samples[1])
+    growth = np.max(samples[2:], axis=0) - np.max(samples[:2], axis=0)  # RSS goes up and down by some 10 MB
     assert (growth <= (4 << 20, 2, 2, 400)).all(), samples  # pools start threads and connections on demand

@@ -51,17 +51,19 @@ class Served:
 
 @contextmanager
 def serving(line, key=None):
-    servers, run = [], Server.run
+    servers, run, started = [], Server.run, threading.Event()
     words = shlex.split(f"serve {STREAMED} --port 0 {line} {f'--api-key {key}' if key else ''}")
 
     def note_and_run(server, sockets):
         servers.append((server, sockets[0].getsockname()))
+        started.set()
         run(server, sockets)
 
     with ThreadPoolExecutor(1) as thread:
         with mock.patch.object(Server, "run", note_and_run):
             command = thread.submit(app, words, standalone_mode=False)
-            until(lambda: servers or command.done())
+            command.add_done_callback(lambda _: started.set())
+            started.wait()
         assert servers, command.result()
         [(server, (host, port))] = servers
         url = f"http://{host}:{port}"
