@@ -63,9 +63,12 @@ class ActivationBudget:
         """The bytes of weights that a chunked block keeps among its activations."""
         self._offloaded, self._budget, self._libraries = offloaded, budget, libraries
         self._choices: dict[tuple[Hashable, tuple[int, ...]], tuple[Choice, Room]] = {}
+        self._untried: set[Hashable] = set()
+        """The calls that ran out of memory, and have not yet been made in their smaller chunks."""
 
     def forget(self) -> None:
-        self._choices.clear()
+        """A caller may release the model before it tries again, which must not bring back the chunks that failed."""
+        self._choices = {key: each for key, each in self._choices.items() if key in self._untried}
 
     def choice(self, entry: str, method: Method, args: Sequence[Any], kwargs: dict[str, Any]) -> Choice:
         """Also tells the scheduler how many such calls fit side by side."""
@@ -92,6 +95,8 @@ class ActivationBudget:
         before = CallState(offloaded.module, offloaded.device, args, kwargs) if may_retry else None
         while True:
             choice = self.last[entry] = self.choice(entry, method, args, kwargs)
+            if self._untried:
+                self._untried.discard(_key(entry, args, kwargs))
             if not offloaded.is_running:
                 self._reserve(choice)
             if choice.chunks is not None and (used := _used.get()) is not None:
@@ -192,6 +197,7 @@ class ActivationBudget:
             if choice.peak is None or choice.peak.device >= known.device:
                 return False
         self._choices[key] = choice, room._replace(device=choice.peak.device if choice.peak else 0)
+        self._untried.add(key)
         name = self._offloaded.settings.name
         self._offloaded.fallbacks.note(
             f"memory of {name}", f"{name} ran out of memory, so such calls are now computed in smaller chunks."

@@ -298,6 +298,7 @@ def test_a_call_that_a_step_cache_has_counted_is_not_repeated_but_the_next_is_sm
         with pytest.raises(torch.OutOfMemoryError), Scarce(peak_of(wan(), inputs)[1] * 0.9):
             model(*inputs)
         assert offload.stats().chunked_calls == 0
+        offload.release()  # as the command does before its second try
         model(*inputs)
     assert offload.stats().chunked_calls > 0
 
