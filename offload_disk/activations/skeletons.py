@@ -2,6 +2,7 @@
 
 import copy
 from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable
 from functools import cache, partial
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
@@ -48,7 +49,7 @@ class Faker:
     def __init__(self, model: nn.Module, device: torch.device = ACCELERATOR) -> None:
         self._device = device
         self._copies: dict[int, Any] = {}
-        self._containers_of_class = cache(containers_of_class)
+        self._containers_of_class: Callable[[type], dict[str, Any]] = cache(containers_of_class)
         wide = (each.dtype for each in model.parameters() if each.is_floating_point() and each.dtype.itemsize > 1)
         self._compute_dtype = min(wide, key=lambda dtype: dtype.itemsize, default=torch.bfloat16)
 
