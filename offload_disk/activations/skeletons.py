@@ -39,7 +39,9 @@ class _QuantizedLinear(nn.Linear):
 
 def _is_quantized(module: nn.Module) -> bool:
     weight = module._parameters.get("weight")
-    is_packed = weight is not None and (not weight.is_floating_point() or hasattr(weight, "__tensor_flatten__"))
+    is_packed = weight is not None and (
+        not weight.is_floating_point() or weight.itemsize == 1 or hasattr(weight, "__tensor_flatten__")
+    )
     return isinstance(module, nn.Linear) and is_packed
 
 

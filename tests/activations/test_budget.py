@@ -163,13 +163,8 @@ def test_a_lora(tmp_path):
     assert_chunked_like_plain(build, tmp_path)
 
 
-def test_weights_that_are_stored_in_fp8(tmp_path):
-    def build():
-        pipe = small_flux()
-        pipe.transformer.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32)
-        return pipe
-
-    assert_chunked_like_plain(build, tmp_path)
+def fp8_weights(model):
+    model.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32)
 
 
 def torchao_weights(model, **options):
@@ -195,17 +190,17 @@ def bitsandbytes_weights(model):
         block.ffn.net[2].to("cpu")
 
 
-@pytest.mark.parametrize("quantize", [torchao_weights, one_scale_for_all_tokens, bitsandbytes_weights])
+@pytest.mark.parametrize("quantize", [fp8_weights, torchao_weights, one_scale_for_all_tokens, bitsandbytes_weights])
 def test_quantized_weights(quantize, tmp_path):
-    model, inputs = wan(), video(frames=2)
+    model, inputs = wan(), video(frames=4)
     quantize(model)
     expected, plain = peak_of(model, inputs)
-    offload = stream(model, tmp_path, max_activation_memory="1kB")
+    offload = stream(model, tmp_path, max_activation_memory=plain // 2)
     model(*inputs)
     result, peak = peak_of(model, inputs)
     close(result, expected)
     assert offload.stats().chunked_calls > 0
-    assert peak < plain or quantize is one_scale_for_all_tokens
+    assert peak < 0.6 * plain or quantize is one_scale_for_all_tokens
 
 
 def test_another_attention_backend_gets_a_few_queries_and_all_keys(tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ from tests.support.twins import PIPELINES
 from tests.support.twins.twin import models_in, run
 
 SMALLEST_CHUNK = CPU_LADDER[-1].tokens
-ALWAYS = {"Flux", "Flux 2", "Qwen-Image", "Z-Image", "Wan image-to-video", "HunyuanVideo", "SDXL"}
+ALWAYS = {"Flux 2", "Qwen-Image", "Wan image-to-video", "HunyuanVideo"}
 
 
 @pytest.mark.filterwarnings("ignore:The activations of")

@@ -29,7 +29,12 @@ from offload_disk.activations.tokens.probes import Quantized, ignores_positions,
 from offload_disk.activations.tokens.rules import Arguments, Attention, Rows, Rule
 from offload_disk.activations.tokens.sweeps import Chunks, Sweeper, ancestors, autocast_dtype, bring_back
 from offload_disk.activations.trees import map_leaves, map_tensors, tensors_in
-from offload_disk.torch_private import DisableTorchFunction, DisableTorchFunctionSubclass, swap_implementations
+from offload_disk.torch_private import (
+    DisableTorchFunction,
+    DisableTorchFunctionSubclass,
+    set_data,
+    swap_implementations,
+)
 
 current: ContextVar["Deferral | None"] = ContextVar("deferral", default=None)
 """The deferral of the model call that this thread is in."""
@@ -204,7 +209,7 @@ class Deferral(TorchFunctionMode):
                 if (result := self._defer(function, args, kwargs)) is not None:
                     return None if function is Tensor.__setitem__ else result
         self.compute(tensors)
-        if rules.may_write(function, kwargs):
+        if rules.may_write(function, kwargs) and not _only_recasts(function, args):
             is_method = getattr(Tensor, getattr(function, "__name__", ""), None) is function
             self._compute_readers(tensors[:1] if is_method else tensors)
         result = function(*args, **kwargs)
@@ -379,7 +384,9 @@ class Deferral(TorchFunctionMode):
             )
             if not isinstance(tensor, DeferredTensor):
                 version = None if tensor.is_inference() else tensor._version
-                return Operand(tensor, tensor, axis, offset, None, id(tensor) not in self._activations, version)
+                # Layerwise casting assigns other data to a weight as soon as its layer returns.
+                alias = Tensor.detach(tensor) if _memory_of(tensor) is not tensor else tensor
+                return Operand(alias, alias, axis, offset, None, id(tensor) not in self._activations, version)
             node, view = only_used_columns(tensor.contents.node, tensor.meta)
             window = Window.of(node, view)
             return Operand(node, view, axis, offset, window if window and window.axis == axis else None)
@@ -417,7 +424,14 @@ def _is_basic(index: Any) -> bool:
 
 def _memory_of(tensor: Tensor) -> object:
     is_wrapper = not isinstance(tensor, FakeTensor) and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    return tensor if is_wrapper or tensor.layout != torch.strided else storage_of(tensor)
+    with DisableTorchFunction():
+        return tensor if is_wrapper or tensor.layout != torch.strided else storage_of(tensor)
+
+
+def _only_recasts(function: Any, args: Sequence[Any]) -> bool:
+    """Layerwise casting gives a weight other data, and the runtime compares addresses. Neither changes the old data."""
+    is_about_data = function in (set_data, Tensor.data_ptr, Tensor.untyped_storage)
+    return is_about_data and isinstance(args[0], torch.nn.Parameter) and _memory_of(args[0]) is not args[0]
 
 
 def _become(tensor: DeferredTensor, plain: Tensor) -> None:
