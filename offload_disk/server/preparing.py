@@ -33,7 +33,7 @@ class Preparer:
         with tempfile.TemporaryDirectory(prefix="offload-disk-") as folder:
             try:
                 images = [store(each, folder) for each in body.images]
-                mask = body.mask and store(body.mask, folder)
+                mask = None if body.mask is None else store(body.mask, folder)
                 job, task = self._prepare(body.fields, images, mask)
             except OffloadError as error:
                 message = re.sub(rf"{re.escape(folder + os.sep)}\w+.", "", str(error))
