@@ -66,7 +66,7 @@ def _compression_advice(offload: Offload) -> str:
                 plain, compressed = plain + extent.length, compressed + nbytes
     if 10 * compressed >= 9 * plain or not has_fast_decoder(offload._session.fetcher.device):
         return ""
-    return f" So would --compress, with the same bits; its copy takes {format_size(copy)} of disk."
+    return f" So would --compress, with identical output; its copy takes {format_size(copy)} of disk."
 
 
 def _compressed_size(dtype: torch.dtype, nbytes: int) -> int:

@@ -112,14 +112,14 @@ class OffloadFlags:
         str, _offload("VRAM for a call's activations, beyond which it runs in chunks: 3GB, auto or none.", "SIZE")
     ] = "auto"
     offload_to_disk_path: Annotated[
-        Path | None, _offload("Where changed weights are spilled. Default: the user's cache.", "FOLDER")
+        Path | None, _offload("Where converted weights are written. Default: the user's cache.", "FOLDER")
     ] = None
     offload_type: Annotated[str, _offload("block_level or leaf_level.", "TYPE")] = "block_level"
-    num_blocks_per_group: Annotated[int | None, _offload("Blocks that travel together.", "N", min=1)] = None
+    num_blocks_per_group: Annotated[int | None, _offload("Blocks that are read together.", "N", min=1)] = None
     persistence_threshold: Annotated[
-        str | None, _offload("Smaller groups stay on the device. 0 streams everything.", "SIZE")
+        str | None, _offload("Smaller blocks stay in VRAM. 0 streams everything.", "SIZE")
     ] = None
-    exclude_modules: Annotated[_Several, _offload("Keep this component on the device. Repeatable.", "NAME")] = None
+    exclude_modules: Annotated[_Several, _offload("Keep this component in VRAM. Repeatable.", "NAME")] = None
     stage_checkpoint: Annotated[
         bool | None, _offload("Copy the checkpoint to the spill folder. Default: if its drive is much slower.")
     ] = None

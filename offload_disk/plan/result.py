@@ -9,6 +9,7 @@ from offload_disk.plan.sizes import format_size
 BAR_WIDTH = 24
 # ASCII, because a plan is printed to logs and to consoles of any encoding.
 _MARKS = {"device": "#", "RAM": "=", "disk": ".", "rows": ":"}
+_HEADINGS = {"device": "VRAM", "RAM": "RAM", "disk": "disk", "rows": "lookup"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -83,7 +84,7 @@ def _component_lines(plan: Plan) -> list[str]:
     places = ["RAM", "disk"] if plan.on_cpu else ["device", "RAM", "disk"]
     if any(sizes["rows"] for sizes in totals.values()):
         places.append("rows")
-    rows = [["component", "tiers", "groups", "size", *(f"{_MARKS[place]} {place}" for place in places)]]
+    rows = [["component", "where", "groups", "size", *(f"{_MARKS[place]} {_HEADINGS[place]}" for place in places)]]
     for component, sizes in totals.items():
         count = sum(placed.component == component for placed in plan.groups)
         cells = [format_size(sizes[place]) if sizes[place] else "-" for place in places]
@@ -110,19 +111,24 @@ def aligned(rows: Sequence[Sequence[str]], left: int) -> list[str]:
 
 
 def _summary_lines(plan: Plan) -> list[str]:
-    slots = f"{plan.slots} x {format_size(plan.slot_bytes)}" if plan.slots else "none: nothing streams"
-    if plan.outer_bytes:
-        slots += f", and {format_size(plan.outer_bytes)} for weights that are bound beside them"
-    held = f"{format_size(plan.host_bytes)} of RAM"
+    memory = f"{format_size(plan.host_bytes)} of RAM"
     step = f"{format_size(plan.bytes_per_step)} from disk"
     if not plan.on_cpu:
-        held = f"{format_size(plan.device_bytes)} on the device, {held}"
-        step += f", {format_size(plan.bus_bytes_per_step)} to the device"
-    rows = [["slots", slots]]
-    if plan.staging_bytes:
-        rows.append(["staging", f"{plan.staging_bytes // plan.chunk_bytes} x {format_size(plan.chunk_bytes)}"])
+        memory = f"{format_size(plan.device_bytes)} of VRAM, {memory}"
+        step += f", {format_size(plan.bus_bytes_per_step)} to the GPU"
+    rows = [["buffers", _buffers(plan)]]
     if plan.reused_bytes:
-        rows.append(
-            ["reused", f"{format_size(plan.result_bytes)} of results in place of {format_size(plan.reused_bytes)}"]
-        )
-    return aligned([*rows, ["held", held], ["per step", step]], left=2)
+        results, layers = format_size(plan.result_bytes), format_size(plan.reused_bytes)
+        rows.append(["reused", f"{results} of results in place of {layers} of weights"])
+    return aligned([*rows, ["in all", memory], ["per step", step]], left=2)
+
+
+def _buffers(plan: Plan) -> str:
+    """The memory that streamed weights pass through."""
+    sizes = [f"{plan.slots} x {format_size(plan.slot_bytes)}"] if plan.slots else []
+    if plan.outer_bytes:
+        sizes.append(format_size(plan.outer_bytes))
+    parts = [f"{' + '.join(sizes)} of {'RAM' if plan.on_cpu else 'VRAM'}"] if sizes else []
+    if plan.staging_bytes:
+        parts.append(f"{format_size(plan.staging_bytes)} of RAM")
+    return ", ".join(parts) or "none: nothing streams"

@@ -83,7 +83,7 @@ def test_the_summary_recommends_it_with_its_disk_space(tmp_path, dtype, compress
     model()
     sentence = bottleneck(offload, seconds=offload.stats().stall_seconds)
     assert sentence.startswith("The disk")
-    assert ("--compress, with the same bits; its copy takes 1.15 MB of disk" in sentence) == advised
+    assert ("--compress, with identical output; its copy takes 1.15 MB of disk" in sentence) == advised
 
 
 def test_it_is_not_recommended_without_a_fast_decoder(wide, tmp_path, monkeypatch):

@@ -61,7 +61,7 @@ def plan_and_run(files, flags):
     plan = json.loads(invoke(f"{line} --json --disk-speed 1GB/s", "plan").stdout)
     result = invoke(line)
     assert result.exit_code == 0, result.output
-    step, spilled = re.search(r"Weights +(.*) from disk in a step; (.*) spilled", result.stdout).groups()
+    step, spilled = re.search(r"Weights +(.*) from disk in a step; (.*) in converted", result.stdout).groups()
     reported = [0 if size == "nothing" else parse_size(size, None, "size") for size in (step, spilled)]
     return [plan["bytes_per_step"], sum(each["spill_bytes"] for each in plan["components"].values())], reported
 

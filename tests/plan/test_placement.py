@@ -186,14 +186,13 @@ def test_a_model_with_a_few_large_blocks_makes_good_use_of_every_budget(count):
 def test_the_table_shows_each_components_tiers():
     models = [describe(stack(4, 10**8), "text_encoder"), describe(stack(12, 10**8), "transformer", uses=30)]
     assert str(make_plan(models, gpu(510 * 10**6, 820 * 10**6))).splitlines() == [
-        "component     tiers                       groups    size  # device   = RAM  . disk",
-        "text_encoder  [........................]       4  400 MB         -       -  400 MB",
-        "transformer   [######============......]      12  1.2 GB    300 MB  600 MB  300 MB",
+        "component     where                       groups    size  # VRAM   = RAM  . disk",
+        "text_encoder  [........................]       4  400 MB       -       -  400 MB",
+        "transformer   [######============......]      12  1.2 GB  300 MB  600 MB  300 MB",
         "",
-        "slots     2 x 100 MB",
-        "staging   8 x 25 MB",
-        "held      500 MB on the device, 800 MB of RAM",
-        "per step  300 MB from disk, 900 MB to the device",
+        "buffers   2 x 100 MB of VRAM, 200 MB of RAM",
+        "in all    500 MB of VRAM, 800 MB of RAM",
+        "per step  300 MB from disk, 900 MB to the GPU",
     ]
 
 

@@ -85,7 +85,7 @@ def test_the_example_is_what_the_command_prints(tmp_path):
     arguments = ["plan", str(write_configs(FLUX_DEV, tmp_path)), *flags.replace("\\", "").split()]
     printed = CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
     # The configs come without weights, so the page leaves out what would spill.
-    assert re.sub(r"spills .*", "", printed) == re.sub(r"spills .*", "", shown), printed
+    assert re.sub(r"writes .*", "", printed) == re.sub(r"writes .*", "", shown), printed
 
 
 def callable_pipeline(name, folder):

@@ -76,7 +76,7 @@ class Report:
         }
 
     def __str__(self) -> str:
-        facts = [["budgets", self._budgets()], ["spills", self._spills()], ["speeds", self._speeds()]]
+        facts = [["budgets", self._budgets()], ["writes", self._spills()], ["speeds", self._speeds()]]
         facts.append(["step time", self._step()])
         if self._recommends_compression():
             facts.append(["advice", self._compression_advice()])
@@ -118,7 +118,7 @@ class Report:
         assert self.compression is not None
         least = Forecast(self.compression.plan, self.now.speeds).least_step_seconds
         return (
-            f"--compress cuts the transfers to {_seconds(least)} with the same bits, "
+            f"--compress cuts the transfers to {_seconds(least)} with identical output, "
             f"and takes {format_size(self.compression.copy_bytes)} of disk"
         )
 
@@ -128,8 +128,8 @@ class Report:
         if self.now.plan.on_cpu:
             return f"{ram}, computing on the CPU"
         if device is None:
-            return f"slots only on {self.device}, which is not in this machine; {ram}"
-        return f"{format_size(device)} on {self.device}, {ram}"
+            return f"no weights kept on {self.device}, which is not in this machine; {ram}"
+        return f"{format_size(device)} of VRAM on {self.device}, {ram}"
 
     def _spills(self) -> str:
         sizes = {name: skeleton.spill_bytes for name, skeleton in self.skeletons.items()}
@@ -143,7 +143,7 @@ class Report:
 
     def _speeds(self) -> str:
         disk = f"disk {format_size(self.now.speeds.disk)}/s"
-        return disk if self.now.speeds.bus is None else f"{disk}, bus {format_size(self.now.speeds.bus)}/s"
+        return disk if self.now.speeds.bus is None else f"{disk}, RAM to VRAM {format_size(self.now.speeds.bus)}/s"
 
     def _step(self) -> str:
         least = f"at least {_seconds(self.now.least_step_seconds)}"
@@ -156,12 +156,12 @@ class Report:
     def _more_rows(self) -> list[list[str]]:
         columns = {
             "from disk": lambda more: format_size(more.plan.bytes_per_step),
-            "to the device": lambda more: format_size(more.plan.bus_bytes_per_step),
+            "to the GPU": lambda more: format_size(more.plan.bus_bytes_per_step),
             "least step": lambda more: _seconds(more.least_step_seconds),
             "predicted": lambda more: _seconds(more.predicted_step_seconds),
         }
         if self.now.plan.on_cpu:
-            del columns["to the device"]
+            del columns["to the GPU"]
         if self.now.speeds.compute_seconds is None:
             del columns["predicted"]
         rows = [[self._flag(more), *(cell(more) for cell in columns.values())] for more in self.more]

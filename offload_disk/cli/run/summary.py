@@ -22,10 +22,10 @@ def _savings(offload: Offload) -> str:
     savings = [f"no layer's results reused: {why_nothing_is_reused(offload)}"]
     if plan.reused_bytes:
         reused, later = format_size(plan.reused_bytes), format_size(plan.bytes_per_step)
-        savings = [f"the results of {reused} of layers reused, so that a later step read {later}"]
+        savings = [f"{reused} of layers computed only once, so that a later step read {later}"]
     shared = what_was_shared(offload)
     if shared.encoder_calls:
-        savings.append(f"{shared.encoder_calls} calls of an encoder reused a result")
+        savings.append(f"{shared.encoder_calls} calls of a text encoder were not repeated")
     if stats.passes_shared:
         savings.append(f"{stats.passes_shared} guidance passes shared a read")
     elif shared.why_no_passes:
@@ -49,7 +49,7 @@ def summarize(
     each = f" ({generating / generations:.1f} s for each of {generations} generations)" if generations > 1 else ""
     memory = f"weights took at most {format_size(stats.peak_host_bytes)} of RAM"
     if device.type != "cpu":
-        memory += f" and {format_size(stats.peak_device_bytes)} on {device}"
+        memory += f" and {format_size(stats.peak_device_bytes)} of VRAM"
     memory += f"; the process peaked at {format_size(peak_memory())} of RAM"
     if (vram := peak_vram(offload)) is not None:
         memory += f" and {format_size(vram)} of VRAM"
@@ -63,7 +63,7 @@ def summarize(
         "Disk": f"{'; '.join(disk)}; {stats.stall_seconds:.1f} s waiting for weights",
         "Weights": (
             f"{format_size(plan.bytes_per_step + plan.saved_bytes_per_step)} from disk in a step; "
-            f"{f'{format_size(spilled)} spilled' if spilled else 'nothing spilled'}"
+            f"{format_size(spilled) if spilled else 'nothing'} in converted or copied files"
         ),
         "Savings": _savings(offload),
         "Memory": memory,
