@@ -190,14 +190,16 @@ def test_excluded_submodules_of_a_lone_model_stay_plain(tmp_path):
     assert [type(block.linear.weight) is nn.Parameter for block in model.blocks[:3]] == [False, True, False]
 
 
-def test_a_whole_generation_is_prefetched_from_component_to_component(tmp_path):
+@pytest.mark.parametrize("reuse_results", [False, True])
+def test_a_whole_generation_is_prefetched_from_component_to_component(tmp_path, reuse_results):
+    """An encoder that may be answered from a result is not read before it is called, which is one miss."""
     pipe = models.flux_pipeline()
-    offload = stream(pipe, tmp_path)
+    offload = stream(pipe, tmp_path, reuse_results=reuse_results)
     for _ in range(2):
         models.generate(pipe)
     before = offload.stats()
     models.generate(pipe)
-    assert offload.stats().prefetch_misses == before.prefetch_misses
+    assert offload.stats().prefetch_misses == before.prefetch_misses + reuse_results
     assert offload.stats().prefetch_hits > before.prefetch_hits
 
 
