@@ -10,6 +10,7 @@ import torch
 
 from offload_disk.adapters import saved_scales
 from offload_disk.errors import ArgumentError, OffloadError
+from offload_disk.integrations.chunking import has_step_cache
 from offload_disk.integrations.pipelines import copy_for_a_call, driven_by, models_of, reset_step_caches, why_not_copied
 from offload_disk.integrations.progress import one_bar
 from offload_disk.integrations.purity import is_call_cache
@@ -68,7 +69,7 @@ def run_many(target: Any, calls: Iterable[Any], together: Together, on_done: OnD
 
 def run_tasks(target: Any, tasks: Sequence[Task], together: Together, on_done: OnDone, seeded: bool = False) -> None:
     """`run_many` for the package's own code. Tasks that are `seeded` begin by seeding torch's global generators."""
-    reason = why_not_copied(target)
+    reason = _why_all_alone(target)
     _serve(target, [(task, reason) for task in tasks], together, on_done, seeded)
 
 
@@ -114,6 +115,14 @@ def why_alone(target: Any, call: Mapping[str, Any], together: Together, uses: Ca
         return "two of them have the same generator or cache"
     if together == "auto" and has_callbacks(call):
         return "they have callbacks (give together a number if those keep no state from call to call)"
+    return _why_all_alone(target)
+
+
+def _why_all_alone(target: Any) -> str | None:
+    """Only an offloaded model's step cache is kept apart for each request."""
+    for name, model in models_of(target).items():
+        if OffloadedModel.of(model) is None and has_step_cache(model):
+            return f"{name} has a step cache and is not offloaded"
     return why_not_copied(target)
 
 

@@ -14,6 +14,8 @@ from tests.support import denoisers, models
 from tests.support.denoisers import call_of, denoise
 from tests.support.offloading import stream
 from tests.support.simulated_gpu import simulated_gpu
+from tests.support.twins.tasks import flux_controlnet
+from tests.support.twins.twin import picture
 
 pytestmark = pytest.mark.filterwarnings("error::offload_disk.errors.OffloadWarning")
 exhaustive = pytest.mark.exhaustive
@@ -181,3 +183,21 @@ def test_chunked_passes_share_a_read(twins_of, name):
     action = partial(guided, height=192, width=192, steps=3 + 2 * (name == "taylorseer"))
     torch.testing.assert_close(action(twins.pipe), action(twins.plain), rtol=1e-4, atol=1e-4)
     assert twins.stats.chunked_calls and twins.stats.passes_shared >= 2 and twins.stats.results_reused
+
+
+def test_requests_do_not_share_the_cache_of_a_denoiser_that_is_not_offloaded(tmp_path):
+    def calls():
+        shared = dict(control_image=picture(), height=16, width=16, num_inference_steps=6, max_sequence_length=8)
+        return [
+            dict(shared, prompt="a cat", generator=torch.Generator().manual_seed(n), output_type="pt") for n in (0, 1)
+        ]
+
+    pipe = flux_controlnet()
+    ACCELERATORS["taylorseer"](pipe.transformer)
+    expected = [pipe(**call)[0] for call in calls()]
+    offload = stream(pipe, tmp_path, exclude_modules="transformer")
+    with pytest.warns(OffloadWarning, match="transformer has a step cache and is not offloaded"):
+        results = offload.run_many(calls(), together=2)
+        assert all(torch.equal(result[0], each) for result, each in zip(results, expected, strict=True))
+    assert offload.stats().bytes_read > 0
+    offload.close()

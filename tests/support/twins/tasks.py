@@ -37,7 +37,7 @@ def _two_controlnets():
     return sd_pipeline(cls=diffusers.StableDiffusionControlNetPipeline, controlnet=[_controlnet(1), _controlnet(2)])
 
 
-def _flux_controlnet():
+def flux_controlnet():
     controlnet = build(
         diffusers.FluxControlNetModel,
         seed=1,
@@ -112,7 +112,7 @@ def _marigold():
 TASKS = [
     Twin("ControlNet", controlnet_pipeline, generating(image=picture())),
     Twin("Two ControlNets", _two_controlnets, generating(image=[picture(), picture(1)])),
-    Twin("Flux ControlNet", _flux_controlnet, generating(control_image=picture())),
+    Twin("Flux ControlNet", flux_controlnet, generating(control_image=picture())),
     Twin("T2I-Adapter", _t2i_adapter, generating(image=picture(), output_type="np")),
     Twin("IP-Adapter", _with_image_encoder, generating(ip_adapter_image=picture()), finish=load_ip_adapter),
     Twin("Flux Redux", _flux_redux, lambda pipe: pipe(picture(), prompt="a lighthouse")),
