@@ -28,8 +28,8 @@ def as_inputs(keywords: Mapping[str, Any], pipe: Any, interface: Interface) -> d
                 [each for each, _ in sounds] if isinstance(value, list) else first[None] if takes_batch else first
             )
             stem = name.removesuffix("_waveforms")
-            if companion := interface.name_for([f"{stem}_sampling_rate", f"{stem}_sample_rates"]):
-                inputs[companion] = rate
+            if rate_name := interface.name_for([f"{stem}_sampling_rate", f"{stem}_sample_rates"]):
+                inputs[rate_name] = rate
     return inputs
 
 

@@ -18,7 +18,7 @@ from offload_disk.integrations.internals import internals_of
 class LibraryConventions:
     stored_name = staticmethod(adapters.unwrapped_name)
     adapters = staticmethod(adapters.adapter_weights)
-    companions = staticmethod(quantizers.companions)
+    quantizer_tensors = staticmethod(quantizers.quantizer_tensors)
     knows = staticmethod(quantizers.is_quantized_class)
 
     def check(self, root: nn.Module) -> None:

@@ -20,7 +20,7 @@ def is_quantizer_module(name: str) -> bool:
     return name.startswith(_PACKAGES)
 
 
-def companions(module: nn.Module, weight: torch.Tensor) -> Iterator[tuple[dict[str, Any], str]]:
+def quantizer_tensors(module: nn.Module, weight: torch.Tensor) -> Iterator[tuple[dict[str, Any], str]]:
     """bitsandbytes keeps scales, and a second reference to an int8 weight, in objects of its own."""
     if getattr(weight, "CB", None) is not None and hasattr(module, "init_8bit_state"):
         module.init_8bit_state()  # type: ignore[operator]  # the first `forward` would move them

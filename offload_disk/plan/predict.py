@@ -34,7 +34,7 @@ def _walk(plan: Plan, step: tuple[str, ...], disk_speed: float, bus_speed: float
     if not total:
         return compute_seconds
     streamed = (Tier.DISK,) if plan.on_cpu else (Tier.DISK, Tier.HOST)
-    ring, lanes = _Ring(plan), _Lanes(plan, disk_speed, bus_speed)
+    ring, transfers = _Ring(plan), _DiskAndBus(plan, disk_speed, bus_speed)
 
     now = 0.0
     ends = []
@@ -42,7 +42,7 @@ def _walk(plan: Plan, step: tuple[str, ...], disk_speed: float, bus_speed: float
         for placed in groups:
             if placed.tier in streamed:
                 free = ring.take(0 if placed.group.outer else align_up(placed.nbytes))
-                now = max(now, lanes.deliver(placed.nbytes, placed.tier is Tier.DISK, free))
+                now = max(now, transfers.deliver(placed.nbytes, placed.tier is Tier.DISK, free))
             now += compute_seconds * placed.nbytes / placed.density / total
             if placed.tier in streamed:
                 ring.release(now)
@@ -72,7 +72,7 @@ class _Ring:
         self._held.append((self._start, when))
 
 
-class _Lanes:
+class _DiskAndBus:
     """When the disk, the bus and each staging chunk between them are idle again."""
 
     def __init__(self, plan: Plan, disk_speed: float, bus_speed: float) -> None:

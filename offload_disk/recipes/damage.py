@@ -6,7 +6,7 @@ from typing import BinaryIO
 from offload_disk.errors import OffloadError
 from offload_disk.store import read_header
 
-_STAND_INS = {
+_WRONG_DOWNLOADS = {
     b"version https://git-lfs": "a Git LFS pointer, not the file itself. Run `git lfs pull`, or use `hf download`",
     b"<!doctype html": "a web page, not the file itself. Download it again, logged in if the site asks for that",
 }
@@ -20,7 +20,7 @@ def check_file(path: Path) -> None:
     size = path.stat().st_size
     with path.open("rb") as file:
         start = file.read(32).lower()
-        for mark, meaning in _STAND_INS.items():
+        for mark, meaning in _WRONG_DOWNLOADS.items():
             if start.startswith(mark):
                 raise OffloadError(f"{path} is {meaning}.")
         if path.suffix not in (".safetensors", ".sft", ".gguf"):

@@ -87,7 +87,7 @@ class Conventions(Protocol):
         """A cheap function whose result changes whenever that of `check` or `adapters` may."""
 
     def knows(self, tensor_class: type) -> bool:
-        """Whether a tensor subclass keeps all its bytes in its data, its inner tensors or its `companions`."""
+        """Whether a tensor subclass keeps all its bytes in its data, its inner tensors or its `quantizer_tensors`."""
 
-    def companions(self, module: nn.Module, weight: torch.Tensor) -> Iterable[tuple[dict[str, Any], str]]:
+    def quantizer_tensors(self, module: nn.Module, weight: torch.Tensor) -> Iterable[tuple[dict[str, Any], str]]:
         """Where a quantized weight's scales and aliases are kept."""

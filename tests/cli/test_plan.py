@@ -164,7 +164,7 @@ def test_a_wrong_flag_gets_one_line(folder, flags, advice):
     assert advice in result.stderr and result.stderr.count("\n") == 1
 
 
-def test_a_renamed_processor_is_no_obstacle_but_an_unknown_model_is(folder, tmp_path):
+def test_a_renamed_processor_is_accepted_but_an_unknown_model_is_not(folder, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "old")
     index = json.loads((copy / "model_index.json").read_text())
     index["feature_extractor"] = ["transformers", "CLIPFeatureExtractor"]

@@ -33,7 +33,7 @@ def test_unequal_groups_cost_more_than_the_bare_maximum():
 
 
 @pytest.mark.parametrize(("host", "bus", "step"), [(None, 4 * GROUP, 16), (None, GROUP / 2, 32), (2**40, 4 * GROUP, 4)])
-def test_behind_an_accelerator_the_slowest_lane_sets_the_step(host, bus, step):
+def test_behind_an_accelerator_the_slowest_stage_sets_the_step(host, bus, step):
     assert predict(stack(16, GROUP), Limits(False, None, host), 2, bus) == pytest.approx(step)
 
 

@@ -110,7 +110,7 @@ def test_a_patched_linear_function_is_always_called(tmp_path, monkeypatch):
     assert twins.agree(run) > 0
 
 
-def test_foretelling_writes_to_none_of_a_hooks_tensors(tmp_path):
+def test_precomputing_writes_to_none_of_a_hooks_tensors(tmp_path):
     def run(pipe):
         total, seen = torch.zeros(1, 768), []
 

@@ -342,7 +342,7 @@ def test_compiled_blocks_are_left_alone(tmp_path):
     assert twins.reused and not any("blocks" in path for path in twins.reused)
 
 
-def test_an_error_in_a_foretold_pass_leaves_no_mode_behind(tmp_path):
+def test_an_error_in_a_precomputing_pass_leaves_no_mode_behind(tmp_path):
     twins = Twins(tmp_path)
     with twins.pipe.transformer.proj_out.register_forward_hook(lambda *call: 1 / 0), pytest.raises(ZeroDivisionError):
         denoise(twins.pipe)

@@ -20,8 +20,8 @@ from offload_disk.store import Extent, is_borrowed, span
 from offload_disk.torch_private import DisableTorchFunctionSubclass
 
 _PLAIN = (torch.Tensor, nn.Parameter, BoundParameter, BoundBuffer, Snapshot)
-_LEAST_COMPANION = 4096
-"""Smaller companions stay in memory. They are code books and offsets, which all the layers of a model may share."""
+_LEAST_SCALES = 4096
+"""A quantizer's smaller tensors stay in memory. They are code books and offsets, which all layers may share."""
 _LEAST_BUFFER = 64 << 10
 
 
@@ -165,10 +165,10 @@ def take_inventory(
                     elif stays(name) or _never_streams(module, key):
                         kind = Kind.FIXED
                     is_packed = type(tensor) not in (*_PLAIN, OffloadedTensor)
-                    companions = list(conventions.companions(module, tensor)) if is_packed else []
+                    extras = list(conventions.quantizer_tensors(module, tensor)) if is_packed else []
                     add(name, module, holder, key, kind, cls)
-                    for place, attribute in companions:
-                        large = place[attribute].nbytes >= _LEAST_COMPANION or place[attribute].shape == tensor.shape
+                    for place, attribute in extras:
+                        large = place[attribute].nbytes >= _LEAST_SCALES or place[attribute].shape == tensor.shape
                         add(name, module, place, attribute, kind if large else Kind.FIXED, torch.Tensor)
         _fix_shared_memory(found.parts)
     found.adapters = [part for part in found.parts if id(part.tensor) in adapters]

@@ -26,7 +26,7 @@ def edited(tensors, changes):
 # The format, what is changed in the file (None takes a tensor out), and the message.
 FAULTS = {
     "unused": ("fp8", {f"{PREFIX}extra.weight": ONE}, r"Nothing uses its model\.diffusion_model\.extra\.weight"),
-    "unknown companion": ("weight_scale", {f"{QKV}.weight_zero": ONE}, r"Nothing uses its \S*qkv\.weight_zero"),
+    "unknown extra tensor": ("weight_scale", {f"{QKV}.weight_zero": ONE}, r"Nothing uses its \S*qkv\.weight_zero"),
     "scale of a plain weight": (
         "scale_weight",
         {f"{PREFIX}x_embedder.proj.scale_weight": 2 * ONE},
