@@ -20,6 +20,7 @@ SMALL = 200_000
 COMMON = "KL KLWan KLLTX2Video KLCogVideoX KLHunyuanVideo KLQwenImage21 DC Oobleck Tiny"
 # These have no convolution, or no method but `forward`.
 NEVER_CUT = {"LTX2VideoDiffusionDecoderModel", "RFD4ProteinaAutoencoder", "MiniMaxMusic3Vocoder", "MMAudioVocoder"}
+NEVER_CUT |= {"AceStepAudioTokenDetokenizer", "AceStepAudioTokenizer", "LTX2Vocoder", "LTX2VocoderWithBWE"}
 
 
 class Strips:

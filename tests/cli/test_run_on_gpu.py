@@ -10,7 +10,6 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from offload_disk.cli import app
-from offload_disk.errors import OffloadWarning
 from offload_disk.plan import format_size
 from tests.support import models
 from tests.support.simulated_gpu import simulated_gpu
@@ -25,9 +24,11 @@ def checkpoint(tmp_path_factory):
     return folder
 
 
-def run(checkpoint, output):
+def run(checkpoint, output, *more):
     flags = "-p lighthouse --steps 3 --size 16 --device cpu --max-device-memory auto --persistence-threshold 0"
-    return CliRunner().invoke(app, ["run", str(checkpoint), *flags.split(), "-o", str(output)], catch_exceptions=False)
+    return CliRunner().invoke(
+        app, ["run", str(checkpoint), *flags.split(), *more, "-o", str(output)], catch_exceptions=False
+    )
 
 
 def before_each_step(monkeypatch, action):
@@ -41,7 +42,8 @@ def before_each_step(monkeypatch, action):
     monkeypatch.setattr(UNet2DConditionModel, "forward", forward)
 
 
-def test_a_job_that_runs_out_of_memory_is_tried_again_and_gives_the_same_image(checkpoint, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("activations", "calls"), [("auto", 4), ("none", 5)], ids=["the call", "the job"])
+def test_what_runs_out_of_memory_is_tried_again(checkpoint, tmp_path, monkeypatch, recwarn, activations, calls):
     steps, spike = [], 50_000_000
 
     def step():
@@ -53,9 +55,10 @@ def test_a_job_that_runs_out_of_memory_is_tried_again_and_gives_the_same_image(c
     with simulated_gpu():
         assert run(checkpoint, tmp_path / "first.png").exit_code == 0
     before_each_step(monkeypatch, step)
-    with simulated_gpu() as gpu, pytest.warns(OffloadWarning, match="starts again"):
-        result = run(checkpoint, tmp_path / "second.png")
-    assert result.exit_code == 0 and len(steps) == 5
+    with simulated_gpu() as gpu:
+        result = run(checkpoint, tmp_path / "second.png", "--max-activation-memory", activations)
+    assert result.exit_code == 0 and len(steps) == calls
+    assert any("starts again" in str(warning.message) for warning in recwarn) == (activations == "none")
     assert np.array_equal(Image.open(tmp_path / "first.png"), Image.open(tmp_path / "second.png"))
     assert gpu.max_memory_reserved() < spike, f"torch's own mark was not reset since {format_size(spike)}"
     assert float(re.search(r"([\d.]+) MB of VRAM", result.stdout)[1]) * 1e6 >= spike

@@ -27,9 +27,20 @@ _H3 = dict(
 )
 _WAN = dict(base_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
 _RESIDUAL = dict(resblock_kernel_sizes=(3, 7), resblock_dilation_sizes=((1, 3), (1, 3)))
+_ACE_STEP = dict(hidden_size=16, intermediate_size=16, num_attention_heads=2, num_key_value_heads=1, head_dim=8)
+_VOCODER = dict(
+    in_channels=8,
+    hidden_channels=8,
+    upsample_kernel_sizes=[4],
+    upsample_factors=[2],
+    resnet_kernel_sizes=[3],
+    resnet_dilations=[[1, 3]],
+)
 
 # Class name: (shape of an input, config).
 CONFIGS = {
+    "AceStepAudioTokenDetokenizer": ((1, 3, 16), _ACE_STEP | dict(audio_acoustic_hidden_dim=4)),
+    "AceStepAudioTokenizer": ((1, 2, 5, 4), _ACE_STEP | dict(audio_acoustic_hidden_dim=4, fsq_dim=16)),
     "AsymmetricAutoencoderKL": (
         IMAGE,
         dict(
@@ -157,6 +168,7 @@ CONFIGS = {
         ),
     ),
     "AutoencoderKLPH3Image": ((1, 3, 1, 16, 16), _H3),
+    "AutoencoderKLPImageOSS": ((1, 3, 1, 8, 8), _H3),
     "AutoencoderKLQwenImage": (VIDEO, _WAN),
     "AutoencoderKLQwenImage21": ((1, 4, 1, 32, 32), _WAN | dict(decoder_base_dim=4, dim_mult=[1] * 5)),
     "AutoencoderKLTemporalDecoder": ((2, 3, 8, 8), dict(down_block_types=DOWN, block_out_channels=(32, 32))),
@@ -269,6 +281,13 @@ CONFIGS = {
             temporal_compression_ratio=2,
         ),
     ),
+    "LTX2Vocoder": ((1, 2, 8, 4), _VOCODER),
+    "LTX2VocoderWithBWE": (
+        (1, 2, 16, 4),
+        _VOCODER
+        | {f"bwe_{name}": value for name, value in _VOCODER.items()}
+        | dict(filter_length=4, hop_length=1, window_length=4, num_mel_channels=4, output_sampling_rate=32000),
+    ),
     "MiniMaxMusic3Vocoder": (
         (1, 8, 8),
         dict(latent_channels=8, decoder_input_dim=8, decoder_hidden_dim=16, upsampling_ratios=(2, 2)),
@@ -346,10 +365,14 @@ def _protein(model, atoms):
 
 
 _USES = {
+    "AceStepAudioTokenDetokenizer": _forward,
+    "AceStepAudioTokenizer": _forward,
     "AsymmetricAutoencoderKL": _masked,
     "AutoencoderKLAllegro": _tiled,
     "AutoencoderKLTemporalDecoder": lambda model, sample: _round_trip(model, sample, num_frames=2),
     "LTX2VideoDiffusionDecoderModel": lambda model, latents: model.decode(latents),
+    "LTX2Vocoder": _forward,
+    "LTX2VocoderWithBWE": _forward,
     "MiniMaxMusic3Vocoder": _forward,
     "MMAudioVocoder": _forward,
     "RFD4ProteinaAutoencoder": _protein,
