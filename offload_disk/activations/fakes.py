@@ -48,7 +48,7 @@ def tensor_without_memory(cls: type[_T], like: Tensor, device: torch.device) -> 
 class FakeTensor(Tensor):
     """Reports `device`, and holds either a meta tensor or, if its values are known, a CPU tensor."""
 
-    inner: Tensor
+    inner: Tensor  # type: ignore[assignment]  # it hides the method `Tensor.inner`
     __torch_function__ = no_torch_function
 
     def __new__(cls, inner: Tensor, device: torch.device) -> "FakeTensor":

@@ -72,5 +72,5 @@ def chunkable(backend: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _simulated_attention(query: Tensor, key: Tensor, value: Tensor, is_causal: bool = False, **_: Any) -> Tensor:
-    heads_first = (each.transpose(1, 2) for each in (query, key, value))
-    return functional.scaled_dot_product_attention(*heads_first, is_causal=is_causal).transpose(1, 2)
+    query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+    return functional.scaled_dot_product_attention(query, key, value, is_causal=is_causal).transpose(1, 2)

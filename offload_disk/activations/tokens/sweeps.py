@@ -185,7 +185,7 @@ class Sweeper:
 
 
 def _rows_read(readers: Iterable[Node]) -> dict[Node, list[Span]]:
-    spans = defaultdict(list)
+    spans: dict[Node, list[Span]] = defaultdict(list)
     for reader in readers:
         for operand in reader.operands:
             if source := operand.pending:
