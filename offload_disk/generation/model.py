@@ -45,8 +45,8 @@ class Generation(Future[list[Result]]):
         """End it, whether it waits or runs. Unless it was finished already, `result` raises `CancelledError`."""
         with self._lock:
             self._is_stopped = True
-            if self._try is not None:
-                self._try.stop()
+            if (submitted := self._try) is not None:  # `end` clears it without the lock
+                submitted.stop()
 
     def follow(self, submitted: Submitted) -> None:
         with self._lock:

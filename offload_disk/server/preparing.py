@@ -58,14 +58,13 @@ class Preparer:
 
         model, size = self._model, fields.width_and_height
         uploads = [*images, mask] if mask else images
-        input_pixels = sum(each.pixels for each in uploads)
+        input_pixels = sum(math.prod(each.size) for each in uploads)
         limits.INPUT_PIXELS.check(input_pixels, "The upload")
         if size is not None:
-            limits.SIDE.check(max(size), "size")
-            limits.AREA.check(math.prod(size), "size")
+            _check_size(size, "size")
         elif model.request.size is None:
             for image in images:
-                limits.AREA.check(image.pixels, f"Without a size the result may be as large as {image.file.name}. That")
+                _check_size(image.size, f"Without a size the result may be as large as {image.file.name}. That")
         if fields.strength is not None and "strength" not in self.defaults:
             raise ArgumentError("This model takes no strength.")
         if fields.strength is not None and not (images or model.request.images or model.request.videos):
@@ -97,11 +96,18 @@ class Preparer:
         size = size or self.defaults.get("size")
         if size and (fields.size or fields.n or fields.num_frames or fields.seconds):  # the flags alone are trusted
             pixels = math.prod(size) * (task.calls.setting("frames") or 1) * task.calls.count
-            limits.RESULT_PIXELS.check(pixels, "The request")
+            limits.RESULT_PIXELS.check(round(pixels * (model.request.upscale or 1) ** 2), "The request")
+        if size:  # an image to start from and its mask are held at the size of the result
+            input_pixels = max(input_pixels, math.prod(size) * min(len(uploads), 2))
         decided = fields.model_dump(exclude_none=True)
         decided |= {"prompt": task.job.prompt, "seed": task.job.seed, "num_frames": task.calls.request.frames}
         names = [each.file.name for each in uploads]
         return Job(task.calls.medium, decided, size, names, input_pixels, warnings), task
+
+
+def _check_size(size: tuple[int, int], source: str) -> None:
+    limits.SIDE.check(max(size), source)
+    limits.AREA.check(math.prod(size), source)
 
 
 def _frames_for(length: float, pipe: Any) -> int:

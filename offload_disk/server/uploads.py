@@ -19,7 +19,7 @@ _LONGEST_NAME = 60
 
 class Upload(NamedTuple):
     file: Path
-    pixels: int
+    size: tuple[int, int]
 
 
 def store(upload: UploadFile, folder: str) -> Upload:
@@ -27,7 +27,7 @@ def store(upload: UploadFile, folder: str) -> Upload:
     name = _UNSAFE.sub("_", re.split(r"[/\\]", upload.filename or "")[-1][-_LONGEST_NAME:]) or "upload"
     try:
         with Image.open(upload.file, formats=_FORMATS) as image:
-            pixels, kind = image.width * image.height, str(image.format).lower()
+            size, kind = image.size, str(image.format).lower()
     except Image.DecompressionBombError:
         raise ArgumentError(f"{name} has too many pixels.") from None
     except (OSError, ValueError):
@@ -37,4 +37,4 @@ def store(upload: UploadFile, folder: str) -> Upload:
     upload.file.seek(0)
     with file.open("xb") as copy:
         shutil.copyfileobj(upload.file, copy)
-    return Upload(file, pixels)
+    return Upload(file, size)

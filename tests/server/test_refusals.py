@@ -81,11 +81,19 @@ def test_wrong_requests_are_refused_before_any_weight_is_read():
         assert served.offload.stats().bytes_read == before and not served.jobs()
 
 
+def test_the_limits_on_size_hold_for_an_upload_and_after_upscaling():
+    with serving("sd --steps 2 --upscale 2") as served:
+        strip = {"image": ("a.png", encoded((8200, 8)))}
+        assert_error(served.http.post("/jobs", data={"prompt": "a fox"}, files=strip), 400, "limit is 8,192")
+        large = {"prompt": "a fox", "size": "4096x4096", "n": 8}
+        assert_error(served.http.post("/jobs", json=large), 400, "limit is 500,000,000")
+
+
 def test_a_full_queue_refuses_and_recovers(monkeypatch):
     monkeypatch.setattr(limits, "UNFINISHED_JOBS", 2)
     monkeypatch.setattr(limits, "FINISHED_JOBS", 2)
     monkeypatch.setattr(limits, "WAITING_INPUT_PIXELS", 300)
-    edit = {"data": {"prompt": "a fox"}, "files": {"image": ("a.png", encoded())}}
+    edit = {"data": {"prompt": "a fox"}, "files": {"image": ("a.png", encoded((4, 4)))}}  # which is held as 16x16
     with serving(f"sd {TINY}") as served:
         with held():
             assert served.http.post("/jobs", **edit).is_success
