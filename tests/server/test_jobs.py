@@ -8,6 +8,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,6 +22,7 @@ import torch
 from PIL import Image
 
 from offload_disk.api import what_was_shared
+from offload_disk.runtime.transfer.host import HostTransport
 from offload_disk.server import limits
 from tests.support.commands import SHORT, STREAMED, pixels, plain
 from tests.support.serving import TINY, after_each_step, held, serving, until
@@ -73,10 +75,18 @@ def test_an_idle_server_releases_the_weights_and_reads_them_again():
 
 
 @pytest.mark.slow
-def test_eight_requests_a_step_apart_read_at_most_a_quarter():
-    with serving(f"{FLUX} --steps 20 --together 8 --exclude-modules text_encoder,text_encoder_2,vae") as served:
+def test_eight_requests_a_step_apart_read_at_most_a_quarter(monkeypatch):
+    with serving(f"{FLUX} --steps 20 --exclude-modules text_encoder,text_encoder_2,vae") as served:
         served.generate(num_inference_steps=2)
-        alone, started = bytes_for(served, served.generate, "alone"), []
+        alone, started, wait = bytes_for(served, served.generate, "alone"), [], HostTransport.wait
+
+        def wait_for_a_slow_disk(transport, transfer):
+            """More than four run together only if steps wait for weights."""
+            if transfer.views is None and 4 <= len(started) <= 6:
+                time.sleep(0.1)
+            return wait(transport, transfer)
+
+        monkeypatch.setattr(HostTransport, "wait", wait_for_a_slow_disk)
 
         def start_the_next():
             steps = [job["step"] for job in served.jobs().values() if job["status"] != "completed"]
