@@ -11,10 +11,17 @@ import torch
 from offload_disk.adapters import saved_scales
 from offload_disk.errors import ArgumentError, OffloadError
 from offload_disk.integrations.chunking import has_step_cache
-from offload_disk.integrations.pipelines import copy_for_a_call, driven_by, models_of, reset_step_caches, why_not_copied
+from offload_disk.integrations.pipelines import (
+    copy_for_a_call,
+    driven_by,
+    models_of,
+    reset_step_caches,
+    role_of,
+    why_not_copied,
+)
 from offload_disk.integrations.progress import one_bar
-from offload_disk.integrations.purity import is_call_cache
-from offload_disk.runtime import OffloadedModel
+from offload_disk.integrations.purity import foreign_code, is_call_cache
+from offload_disk.runtime import OffloadedModel, Role
 from offload_disk.runtime.lock import lock_all
 from offload_disk.scheduling import Request, RequestQueue, Together, serve_next
 from offload_disk.scheduling.lockstep import current_worker
@@ -119,10 +126,14 @@ def why_alone(target: Any, call: Mapping[str, Any], together: Together, uses: Ca
 
 
 def _why_all_alone(target: Any) -> str | None:
-    """Only an offloaded model's step cache is kept apart for each request."""
+    """The scheduler sees only offloaded models, so what the others keep from step to step is not kept apart."""
     for name, model in models_of(target).items():
-        if OffloadedModel.of(model) is None and has_step_cache(model):
+        if OffloadedModel.of(model) is not None:
+            continue
+        if has_step_cache(model):
             return f"{name} has a step cache and is not offloaded"
+        if role_of(model, name) is Role.DENOISER and (reason := foreign_code(model)):
+            return f"{name} may keep state: {reason}"
     return why_not_copied(target)
 
 

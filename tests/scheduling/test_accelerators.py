@@ -185,7 +185,20 @@ def test_chunked_passes_share_a_read(twins_of, name):
     assert twins.stats.chunked_calls and twins.stats.passes_shared >= 2 and twins.stats.results_reused
 
 
-def test_requests_do_not_share_the_cache_of_a_denoiser_that_is_not_offloaded(tmp_path):
+def remember_the_last_step(model):
+    def add_last(module, args, output):
+        last.append(output)
+        return output + last[-2] if len(last) % 6 != 1 else output
+
+    last = []
+    model.proj_out.register_forward_hook(add_last)
+
+
+@pytest.mark.parametrize(
+    ("add_state", "reason"),
+    [(ACCELERATORS["taylorseer"], "has a step cache and is not offloaded"), (remember_the_last_step, "may keep state")],
+)
+def test_requests_do_not_share_the_state_of_a_denoiser_that_is_not_offloaded(tmp_path, add_state, reason):
     def calls():
         shared = dict(control_image=picture(), height=16, width=16, num_inference_steps=6, max_sequence_length=8)
         return [
@@ -193,10 +206,10 @@ def test_requests_do_not_share_the_cache_of_a_denoiser_that_is_not_offloaded(tmp
         ]
 
     pipe = flux_controlnet()
-    ACCELERATORS["taylorseer"](pipe.transformer)
+    add_state(pipe.transformer)
     expected = [pipe(**call)[0] for call in calls()]
     offload = stream(pipe, tmp_path, exclude_modules="transformer")
-    with pytest.warns(OffloadWarning, match="transformer has a step cache and is not offloaded"):
+    with pytest.warns(OffloadWarning, match=f"transformer {reason}"):
         results = offload.run_many(calls(), together=2)
         assert all(torch.equal(result[0], each) for result, each in zip(results, expected, strict=True))
     assert offload.stats().bytes_read > 0
