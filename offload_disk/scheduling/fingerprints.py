@@ -5,8 +5,10 @@ the digest is computed there, and the host waits only when it asks for it. `read
 """
 
 import ctypes
+import os
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -34,6 +36,12 @@ class Fingerprint:
         self._shapes = tuple(map(_shape_of, leaves))
         self.layout = context, structure, self._shapes, tuple(map(_placement_of, tensors))
         self._hash = xxhash.xxh3_128()
+        self._row: torch.Tensor | None = None
+        self._unread: list[torch.Tensor] = []
+        with _unique_if_out_of_memory([self]):
+            self._begin(tensors)
+
+    def _begin(self, tensors: list[torch.Tensor]) -> None:
         self._row = tensors[0].detach().clone() if len(tensors) == 1 and _is_row(tensors[0]) else None
         if self._row is not None:  # a step has a hundred of these, and `read_all` hashes them with the same few kernels
             tensors = []
@@ -66,6 +74,12 @@ class Fingerprint:
 def read_all(fingerprints: Iterable[Fingerprint]) -> None:
     """Bring their digests to the host, with one wait for the device."""
     unread = list({id(each): each for each in fingerprints if each._unread or each._row is not None}.values())
+    if unread:
+        with _unique_if_out_of_memory(unread):
+            _read(unread)
+
+
+def _read(unread: Sequence[Fingerprint]) -> None:
     alike = defaultdict[Hashable, list[Any]](list)
     for each in unread:
         if each._row is not None:
@@ -74,12 +88,22 @@ def read_all(fingerprints: Iterable[Fingerprint]) -> None:
         words = bytes_of(torch.stack([each._row for each in group]).contiguous()).view(torch.int32)
         for each, sums in zip(group, _row_sums(words.view(len(group), 1, -1)), strict=True):
             each._unread, each._row = [sums], None
-    if unread:
-        device = unread[0]._unread[0].device
-        rows = iter(torch.stack([sums.to(device) for each in unread for sums in each._unread]).tolist())
-        for each in unread:
-            each._hash.update(repr([next(rows) for _ in each._unread]).encode())
-            each._unread = []
+    device = unread[0]._unread[0].device
+    rows = iter(torch.stack([sums.to(device) for each in unread for sums in each._unread]).tolist())
+    for each in unread:
+        each._hash.update(repr([next(rows) for _ in each._unread]).encode())
+        each._unread = []
+
+
+@contextmanager
+def _unique_if_out_of_memory(fingerprints: Sequence[Fingerprint]) -> Iterator[None]:
+    """They then equal no other, which costs a saving. The model's call makes room, or says why it cannot."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        for each in fingerprints:
+            each._hash.update(os.urandom(16))
+            each._row, each._unread = None, []
 
 
 def is_on_host(tensor: torch.Tensor) -> bool:
