@@ -33,6 +33,7 @@ class Submitted(Future[Any]):
 
     def __init__(self) -> None:
         super().__init__()
+        self._task: requests.Task | None = None  # dropped with its inputs as soon as it is not needed
         self._stop = threading.Event()
         self._is_claimed: bool | None = None
 
@@ -40,6 +41,12 @@ class Submitted(Future[Any]):
         """End the call, whether it waits or runs. Unless it was finished already, `result` raises `CancelledError`."""
         self.cancel()
         self._stop.set()
+
+    def cancel(self) -> bool:
+        if is_cancelled := super().cancel():
+            self._task = None
+            self._stop.set()
+        return is_cancelled
 
     def _claim(self) -> bool:
         """Mark it as running, once. False if it was cancelled before that."""
@@ -79,10 +86,11 @@ class Submissions:
                 self._begin_empty()
             call = self._generators.put_into(call)
             run = requests.task_of(call) if isinstance(task, Mapping) else task
+            future._task = partial(_observed, run, on_step)
             self._uses.update(keys := requests.stateful_arguments(call))
             self._unfinished.add(future)
             request = Request(
-                partial(self._start, future, partial(_observed, run, on_step), modes, may_copy),
+                partial(self._start, future, modes, may_copy),
                 partial(self._finish, future, keys),
                 modes,
                 requests.why_alone(self._target, call, self.together, self._uses.__getitem__),
@@ -119,8 +127,8 @@ class Submissions:
                 if self._queue.peek() is first:
                     self._queue.take().finish(error)
 
-    def _start(self, future: Submitted, task: requests.Task, modes: Modes, may_copy: bool, beside_others: bool) -> Any:
-        if not future._claim() or future._stop.is_set():
+    def _start(self, future: Submitted, modes: Modes, may_copy: bool, beside_others: bool) -> Any:
+        if not future._claim() or future._stop.is_set() or (task := future._task) is None:
             raise CancelledError
         streams = next((model.streams for model in requests.offloaded_models(self._target)), None)
         try:
@@ -138,6 +146,7 @@ class Submissions:
                 del self._uses[key]
                 self._generators.give_back(key)
             self._unfinished.discard(future)
+        future._task = None
         if isinstance(outcome, OffloadError) and future._stop.is_set():  # `close` has taken the models away
             outcome = CancelledError()
         try:

@@ -211,7 +211,9 @@ class Batch:
 
     def _next_may_join(self) -> bool:
         request = None if self._makes_way else self._queue.peek()
-        return request is not None and request.why_alone is None and request.setting == self._setting
+        if request is None or request.stop.is_set():  # one that was stopped ends at once, and must not hold others up
+            return request is not None
+        return request.why_alone is None and request.setting == self._setting
 
     def _admit(self, entries: dict[Worker, _Entry]) -> list[Worker]:
         """Encoders go first, so that a new request catches up. Then the oldest request, until it meets the others."""

@@ -201,6 +201,18 @@ def test_a_finished_call_is_not_kept_while_others_run(twins_of):
     assert kept == [None]
 
 
+def test_a_call_that_is_stopped_while_it_waits_lets_go_of_its_inputs(twins_of):
+    twins, pause = twins_of(small), Pause()
+    first = twins.offload.submit(call_of(twins.pipe, steps=2), on_step=pause)
+    assert pause.reached.wait(60)
+    waiting = twins.offload.submit(call_of(twins.pipe), adapters={}, on_step=(held := Pause()))
+    held = weakref.ref(held)
+    waiting.stop()
+    is_dropped = held() is None
+    pause.go.set()
+    assert is_dropped and first.result() and not wait([waiting], 60).not_done
+
+
 def test_on_the_simulated_gpu(tmp_path):
     pipe = small()
     expected = [denoise(pipe, number, guided=True, steps=4) for number in range(2)]

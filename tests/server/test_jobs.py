@@ -22,6 +22,7 @@ import torch
 from PIL import Image
 
 from offload_disk.api import what_was_shared
+from offload_disk.io import trim_heap
 from offload_disk.runtime.transfer.host import HostTransport
 from offload_disk.server import limits
 from tests.support.commands import SHORT, STREAMED, pixels, plain
@@ -200,8 +201,9 @@ def test_memory_threads_and_descriptors_are_level_after_500_requests(monkeypatch
             assert sorted(pool.map(request, range(first, first + 100))) == [200] * 90 + [500] * 10
             until(lambda: served.offload._submissions._thread is None)
             gc.collect()
+            trim_heap()  # or RSS goes up and down by some 10 MB
             samples.append((own.memory_info().rss, own.num_threads(), own.num_fds(), len(gc.get_objects())))
         assert served.offload.stats().bytes_read > 0
     print(*samples, sep="\n")
-    growth = np.max(samples[2:], axis=0) - np.max(samples[:2], axis=0)  # RSS goes up and down by some 10 MB
+    growth = np.max(samples[2:], axis=0) - np.max(samples[:2], axis=0)
     assert (growth <= (4 << 20, 2, 2, 400)).all(), samples  # pools start threads and connections on demand
