@@ -97,7 +97,7 @@ def _longcat_audio():
 
 
 AUDIO = [
-    Twin("Stable Audio", _stable_audio),
+    Twin("Stable Audio", _stable_audio, warm_ups=2),
     Twin("AudioLDM 2", _audioldm_2, generating(audio_length_in_s=0.004, max_new_tokens=2)),
     Twin("LongCat Audio", _longcat_audio, generating(audio_duration_s=1), warm_ups=2),
 ]

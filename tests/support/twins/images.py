@@ -456,7 +456,7 @@ IMAGES = [
     Twin("HiDream", _hidream, _generate_hidream),
     Twin("PixArt", _pixart, generating(clean_caption=False, **_UNBINNED)),
     Twin("Sana", _sana, generating(height=32, width=32, complex_human_instruction=None, **_UNBINNED)),
-    Twin("Kandinsky 2.2", _kandinsky_2_2, generating(prior_num_inference_steps=2)),
+    Twin("Kandinsky 2.2", _kandinsky_2_2, generating(prior_num_inference_steps=2), warm_ups=2),
     Twin("Kandinsky 3", _kandinsky_3),
     Twin("AuraFlow", _aura_flow),
     Twin("Chroma", _chroma),
