@@ -8,6 +8,7 @@ from enum import IntEnum
 from functools import partial
 from operator import attrgetter
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -59,7 +60,8 @@ class Sweeper:
         self.chunks = chunks
         self.split_sweeps = 0
         self._live, self._sample = live, sample
-        self._untrimmed = 0
+        self._most_needed = 0
+        """The most RAM that the process has held just after its heap was trimmed."""
 
     def compute(self, targets: list[Node], *, are_keys: bool = False) -> None:
         """Give each target its value, which may then be in RAM."""
@@ -106,8 +108,8 @@ class Sweeper:
         step = max(self.chunks.tokens, -(-length // MOST_CHUNKS))
         spans = [(start, min(start + step, length)) for start in range(0, length, step)]
         self.split_sweeps += len(spans) > 1
-        slack = max(max(node.layout.nbytes for node in targets) // 4, _LEAST_TRIMMED)
-        self._limit_free_heap(targets[0], slack, slack)
+        slack = max(max(node.layout.nbytes for node in targets) // 2, _LEAST_TRIMMED)
+        self._limit_free_heap(targets[0], slack)
         values = {
             node: torch.empty_like(node.layout, device=HOST if to_ram and len(spans) > 1 else node.device)
             for node in targets
@@ -154,16 +156,19 @@ class Sweeper:
                     values[node].narrow(node.axis, span[0], span[1] - span[0]).copy_(result)
                 if count:
                     computed[node, rows] = node.in_memory_order(result)
-                nbytes = result.nbytes
                 del result
-                self._limit_free_heap(node, nbytes, slack)
+                self._limit_free_heap(node, slack)
 
-    def _limit_free_heap(self, node: Node, made: int, slack: int) -> None:
-        """glibc keeps what is freed, and seldom uses it again for an aligned block of the same size."""
-        self._untrimmed += made
-        if self._untrimmed >= slack and node.device == HOST and not self._sample:
-            self._untrimmed = 0
-            trim_heap()
+    def _limit_free_heap(self, node: Node, slack: int) -> None:
+        """glibc keeps what is freed, and seldom uses it again for an aligned block of the same size.
+
+        Trimmed pages must be faulted in again, so they are left while the process stays near what it has needed.
+        """
+        if node.device == HOST and not self._sample and node.layout.nbytes > _LEAST_TRIMMED:
+            resident = psutil.Process().memory_info
+            if resident().rss > self._most_needed + slack:
+                trim_heap()
+                self._most_needed = max(self._most_needed, resident().rss)
 
     def _call(self, node: Node, rows: Span, read: Callable[[Operand], Tensor | None]) -> Tensor:
         args, kwargs = map_leaves(read, node.arguments, Operand)
