@@ -83,13 +83,18 @@ def _dispatch_modes() -> list[Any]:
 
 
 def detach_undispatched(tensor: torch.Tensor) -> torch.Tensor:
-    """A `torch.Tensor` that shares the tensor's version, made without asking its `__torch_dispatch__`.
+    """A `torch.Tensor` that shares the tensor's version, made without asking its `__torch_dispatch__`."""
+    return call_undispatched(partial(make_subclass, torch.Tensor, tensor, False))
+
+
+def call_undispatched(function: Callable[[], torch.Tensor]) -> torch.Tensor:
+    """Call a function of C that no dispatch mode or subclass may see.
 
     No bytecode runs while dispatch is off, because a signal handler would then read garbage from offloaded tensors.
     """
     guards: list[Any] = []  # dispatch is off for as long as a guard lives
     switch_off = partial(guards.extend, map(call, [DisableTorchDispatch]))
-    steps: list[Callable[[], Any]] = [switch_off, partial(make_subclass, torch.Tensor, tensor, False), guards.clear]
+    steps: list[Callable[[], Any]] = [switch_off, function, guards.clear]
     try:
         return list(map(call, steps))[1]
     finally:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from offload_disk.activations.fakes import unobserved
 from offload_disk.activations.skeletons import CONTAINERS, containers_of_class, is_shared
-from offload_disk.torch_private import DisableTorchDispatch
+from offload_disk.torch_private import call_undispatched
 
 _CONSTANTS = bool, int, float, str, Enum, torch.dtype, torch.device, type(None)
 _DATA = *_CONSTANTS, *CONTAINERS, tuple, Tensor
@@ -45,8 +45,7 @@ class CallState:
         for cls in set(map(type, modules)):
             for container in _containers_of_class(cls).values():
                 self._note_state(container, 0)
-        with DisableTorchDispatch():
-            self._states = [generator.get_state() for generator in self._generators]
+        self._states = [call_undispatched(generator.get_state) for generator in self._generators]
 
     def _note_argument(self, value: Any) -> bool:
         if isinstance(value, Tensor) and value.is_inference():  # which has no version

@@ -48,11 +48,11 @@ def files(tmp_path_factory):
 def read_in_a_step(flags):
     """From the disk's count, where the summary's own figure for a step is the planner's.
 
-    Both runs are long enough to drop the same read-ahead when the denoiser hands over.
+    The runs differ by enough steps that what each has read ahead in vain does not count.
     """
-    outputs = (invoke(f"{LINE} {flags} --no-reuse-results --steps {steps} -o b.png").stdout for steps in (11, 15))
+    outputs = (invoke(f"{LINE} {flags} --no-reuse-results --steps {steps} -o b.png").stdout for steps in (11, 31))
     fewer, more = (parse_size(re.search(r"Disk +(\S+ \S+)", output)[1], None, "size") for output in outputs)
-    return (more - fewer) / 4
+    return (more - fewer) / 20
 
 
 def plan_and_run(files, flags):

@@ -134,7 +134,7 @@ class Component:
             self.table.note_change(moved=True)
 
     def has_new_modules(self) -> bool:
-        return self._watch is not None and self._watch.changed()
+        return self._watch is not None and self._watch.holds_other_objects()
 
     def check_weights(self) -> None:
         """Stop using a damaged compressed file, and raise if a stale alias was written."""

@@ -26,6 +26,10 @@ class Watch:
     def changed(self) -> bool:
         return self._look() != self._seen
 
+    def holds_other_objects(self) -> bool:
+        """Like `changed`, but without the libraries' state, such as their hooks."""
+        return self._look()[:2] != self._seen[:2]
+
     def structure(self) -> list[Any]:
         """A key for all that decides the groups and hooks, apart from the weights."""
         return [*map(id, self._attributes), *self._compiled()]
