@@ -239,6 +239,7 @@ FLUX = dict(
         pytest.param("AutoencoderKLWan", {}, (1, 16, 4, 90, 160), torch.float32, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_a_real_decoder_keeps_to_its_size_with_no_more_arithmetic(name, config, shape, dtype):
     with torch.device("meta"):
         model, latents = nn.Module.to(getattr(diffusers, name)(**config), dtype), torch.empty(shape, dtype=dtype)

@@ -36,6 +36,7 @@ def target(report, words):
     return found
 
 
+@pytest.mark.slow
 def test_every_mode_is_sampled_in_every_round(steps):
     rows = steps["tables"]["steps"]
     peers = {(mode, cache) for mode in ("offload-disk", "diffusers", "accelerate") for cache in ("cold", "warm")}
@@ -113,6 +114,7 @@ def test_the_benchmark_runs_on_a_gpu(bench):
     assert report["same_bits"] is True
 
 
+@pytest.mark.slow
 def test_more_budget_means_fewer_reads_and_the_same_bits(budgets):
     rows = {row["percent"]: row for row in budgets["tables"]["budgets"]}
     assert all(row["same_bits"] for row in rows.values())
@@ -134,6 +136,7 @@ def test_weights_are_counted_as_they_are_spilled_and_changed(bench):
     assert written["second load as bf16"] == 0
 
 
+@pytest.mark.slow
 def test_a_generation_streams_in_every_mode_with_the_same_bits(generation):
     read = {row["mode"]: row["read_bytes"] for row in generation["tables"]["generations"]}
     assert read["savings off"] > 20 * generation["model"]["bytes"] / 2
@@ -149,6 +152,7 @@ def test_the_savings_are_measured_for_each_case(bench):
     assert report["same_bits"] is True
 
 
+@pytest.mark.slow
 def test_pictures_are_counted_beside_the_least_that_they_must_read(bench):
     report = bench("pictures", "--no-peers", "--tokens", "1")
     first, new_prompt, new_seed = reads = report["tables"]["reads"]
@@ -162,6 +166,7 @@ def test_pictures_are_counted_beside_the_least_that_they_must_read(bench):
     "name",
     [pytest.param("flux", marks=pytest.mark.exhaustive), "wan", pytest.param("qwen-image", marks=pytest.mark.slow)],
 )
+@pytest.mark.slow
 def test_a_real_architecture_runs_at_a_tiny_size(bench, name):
     report = bench("generation", "--real", name, "--no-peers")
     assert [row["mode"] for row in report["tables"]["pictures"]] == ["offload-disk", "resident"]

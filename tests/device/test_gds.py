@@ -83,6 +83,7 @@ def test_wrong_guesses_cost_no_bits(rig, tmp_path, source, seed):
 
 
 @pytest.mark.skipif(REAL, reason="this is that run")
+@pytest.mark.slow
 def test_the_same_holds_on_nvidias_own_library():
     run_on_real_cufile(__file__, "-m", "not gpu", "-k", "same_bits or stops_in_ram")
 

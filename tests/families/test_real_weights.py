@@ -13,6 +13,7 @@ NAME = "google/flan-t5-base"
 
 @pytest.mark.hub
 @torch.no_grad()
+@pytest.mark.slow
 def test_the_flan_t5_encoder_gives_the_same_bits_block_by_block(tmp_path):
     tokens = transformers.AutoTokenizer.from_pretrained(NAME)("a lighthouse at dusk", return_tensors="pt")
     expected = transformers.T5EncoderModel.from_pretrained(NAME)(**tokens).last_hidden_state

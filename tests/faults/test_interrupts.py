@@ -104,6 +104,7 @@ def test_ctrl_c_in_the_middle_of_a_block(make_case):
 
 @strides(23)
 @pytest.mark.parametrize("start", ["steady", "released"])
+@pytest.mark.slow
 def test_ctrl_c_at_any_moment_of_a_call(make_case, start, stride):
     case = make_case(blocks=3)
     before = case.offload.release if start == "released" else case.run

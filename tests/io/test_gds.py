@@ -23,6 +23,7 @@ def arena():
     return host_buffer(8 * BLOCK, lock=False).data
 
 
+@pytest.mark.slow
 def test_the_contract_holds_on_nvidias_library():
     suites = ("tests/io/test_contract.py", "tests/io/test_faults.py", "tests/io/test_gds.py::test_the_real_mode")
     run_on_real_cufile(*suites, "-k", "gds")

@@ -56,6 +56,7 @@ def accelerated(twins_of, *names, **options):
 
 
 @pytest.mark.parametrize("name", ACCELERATORS)
+@pytest.mark.slow
 def test_a_guided_picture_reads_no_more_than_without(twins_of, name):
     without, twins = twins_of(denoisers.qwen_image), accelerated(twins_of, name)
     for seed in range(2):

@@ -55,6 +55,7 @@ def one_by_one(reason):
     return pytest.warns(OffloadWarning, match=f"Calls run one by one, since .*{reason}")
 
 
+@pytest.mark.slow
 def test_what_four_flux_prompts_read(twins_of):
     wide = partial(denoisers.flux, num_attention_heads=16)
     twins = twins_of(wide)

@@ -73,6 +73,7 @@ def test_the_budgets_put_weights_in_every_tier_of_a_simulated_gpu(run, gpu, tmp_
     assert figures["peak_device_bytes"] and figures["peak_host_bytes"] and figures["bytes_per_step"]
 
 
+@pytest.mark.slow
 def test_gds_runs_on_a_simulated_gpu_after_its_probe(run, gpu, monkeypatch, tmp_path):
     library = use_cufile(monkeypatch)
     with gpu():

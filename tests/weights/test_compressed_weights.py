@@ -247,6 +247,7 @@ def ddpm():
 @pytest.mark.hub
 @pytest.mark.parametrize("load", [pytest.param(flan_t5, marks=pytest.mark.exhaustive), ddpm])
 @torch.no_grad()
+@pytest.mark.slow
 def test_real_weights_take_at_most_72_percent_with_the_same_bits(tmp_path, load):
     model, inputs = load()
     expected, nbytes = model(**inputs)[0], sum(weight.nbytes for weight in model.parameters())

@@ -104,7 +104,7 @@ def test_the_plan_knows_what_streams_and_what_spills(format, file, load, offload
     shapes, fused = single_file_shapes(file), "model.diffusion_model.joint_blocks.0.x_block.attn.qkv.weight"
     assert shapes.keys() == weights.keys() and shapes[fused].shape == weights[fused].shape
 
-    offload = offloaded(model)
+    offload = offloaded(model, reuse_results=False)  # the dry plan is that of a first step
     run_sd3(model)
     step = offload.plan.bytes_per_step
     plan = dry_plan({"model": empty.module}, "cpu", offload_to_disk_path=spill, persistence_threshold=0)
