@@ -175,7 +175,9 @@ class Component:
     def mark_planned(self) -> None:
         self.training.mark_planned()
         self.separable_layers = self._separable_layers()
-        self._watch = Watch(self.module, self.conventions)
+        earlier, self._watch = self._watch, Watch(self.module, self.conventions)
+        if earlier is not None:  # The plan may have been made for another model's call, without a look at this one.
+            self._watch.keep_state_of(earlier)
         structure = self.inventory.structure(), self._watch.structure()
         self._planned = self.table.moves, structure, self.inventory.extents()
 

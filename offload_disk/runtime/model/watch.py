@@ -30,6 +30,10 @@ class Watch:
         """Like `changed`, but without the libraries' state, such as their hooks."""
         return self._look()[:2] != self._seen[:2]
 
+    def keep_state_of(self, earlier: "Watch") -> None:
+        """Go on reporting a change of the libraries' state that `earlier` would have reported."""
+        self._seen = *self._seen[:2], earlier._seen[2]
+
     def structure(self) -> list[Any]:
         """A key for all that decides the groups and hooks, apart from the weights."""
         return [*map(id, self._attributes), *self._compiled()]
