@@ -14,6 +14,7 @@ RARE = [pytest.param(kind, marks=pytest.mark.exhaustive) for kind in ("dora-of-c
 
 @pytest.mark.parametrize("kind", ["decomposed-lokr", *RARE])
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_chunked_call_gives_the_merged_models_result(kind, tmp_path):
     model, merged, inputs = wan(), wan(), video(frames=16)
     load_adapter(model, train(model, merged, TRAINERS["comfyui"], kind, "diffusion_model."))

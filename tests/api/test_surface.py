@@ -82,6 +82,7 @@ def test_the_fields_of_stats_and_plan(tmp_path):
     assert all(hasattr(plan.groups[0], name) for name in ("component", "name", "nbytes", "tier"))
 
 
+@pytest.mark.slow
 def test_importing_patches_nothing():
     code = "import sys; from offload_disk import *; assert not {'diffusers', 'transformers'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -39,6 +39,7 @@ def plan(line):
     return json.loads(result.stdout)
 
 
+@pytest.mark.slow
 def test_a_conversion_is_compressed_on_its_way_into_one_file(wide):
     pipe = plain(wide, dtype=torch.bfloat16)
     files = run(f"{wide} {LINE} --compress")
@@ -64,6 +65,7 @@ def test_what_is_stored_in_fp8_is_not_compressed_first(wide):
     assert sum(size for _, size in files.values()) < nbytes
 
 
+@pytest.mark.slow
 def test_plan_recommends_it_only_where_it_helps(wide):
     without, compressed = plan(f"{wide} {LINE}"), plan(f"{wide} {LINE} --compress")
     assert without["compression"]["recommended"] and not compressed["compression"]["recommended"]

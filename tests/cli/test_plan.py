@@ -209,6 +209,7 @@ def test_the_activations_are_those_of_a_real_run(folder):
     assert calls["transformer"]["chunks"] is None
 
 
+@pytest.mark.slow
 def test_a_card_says_whether_the_job_fits_and_in_what_chunks(folder):
     large = planned(folder, "--size 256x256 --card 8GB")
     assert large["device"] == "cuda" and large["activations"]["fits"] is True

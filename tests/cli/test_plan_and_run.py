@@ -82,6 +82,7 @@ def test_the_plan_is_within_5_percent_of_the_run(files, flags):
     assert planned[0] > 0 and planned == pytest.approx(reported, rel=0.05)
 
 
+@pytest.mark.slow
 def test_the_plan_holds_when_every_component_is_a_single_file(files):
     flags = "{0}/folder --denoiser {0}/scaled.safetensors --component text_encoder={0}/clip.safetensors "
     flags += "--component text_encoder_2={0}/t5.gguf --component vae={0}/ae.sft --offload-to-disk-path spill"
@@ -106,6 +107,7 @@ def test_an_fp8_denoiser_gives_the_picture_of_its_values_and_streams_as_it_is_st
 
 
 @pytest.mark.parametrize("name", ["scaled.safetensors", pytest.param("q8.gguf", marks=pytest.mark.exhaustive)])
+@pytest.mark.slow
 def test_a_step_really_reads_what_is_planned_and_about_the_files_size(files, name):
     flags = f"{files}/folder --denoiser {files / name} --dtype fp32"
     planned = json.loads(invoke(f"{LINE} {flags} --json --disk-speed 1GB/s", "plan").stdout)["bytes_per_step"]

@@ -115,6 +115,7 @@ def test_images_in_the_json_are_read_for_another_class():
     assert_saved("output.png", pixels(pipe, image=start, mask_image=mask)[0])
 
 
+@pytest.mark.slow
 def test_a_video_with_its_vae_in_fp32_and_a_lora_on_the_second_expert():
     save_lora("low.safetensors", "transformer", "blocks.1.attn1.to_out.0", 24, seed=1)
     line = f"wan {SMALL} {SHORT} --frames 5 --fps 8 --dtype bf16 --dtype vae=fp32 --lora transformer_2=low.safetensors"
@@ -278,6 +279,7 @@ def test_running_out_of_memory_in_strips_too_is_one_line(little_memory):
     assert result.stderr.splitlines()[-1].startswith("error: The generation ran out of memory.")
 
 
+@pytest.mark.slow
 def test_a_rerun_makes_only_the_outputs_that_are_missing_or_would_differ(tmp_path):
     (tmp_path / "prompts.txt").write_text("a lighthouse\n\n../thé sea/?\n", "utf-8")
     line = "sd --prompts prompts.txt --steps 2 --size 16"
@@ -305,6 +307,7 @@ def test_a_rerun_goes_by_the_weights_and_not_by_their_names(tmp_path):
 
 
 @pytest.mark.parametrize("flag", ["--fp8", "--stage-checkpoint", "--compress --dtype bf16"])
+@pytest.mark.slow
 def test_a_lora_does_not_make_another_copy_of_the_base_weights(tmp_path, flag):
     save_file(lora_for(models.flux(), "transformer"), "mine.safetensors")
     line = f"flux {SMALL} {SHORT} {flag} --offload-to-disk-path spill"
@@ -449,6 +452,7 @@ def test_a_world_size_that_is_no_number_gets_one_line(monkeypatch):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_a_model_on_the_hub(monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
     run("google/ddpm-cifar10-32 --revision main --steps 2 --max-host-memory 48MB")

@@ -109,6 +109,7 @@ def test_an_input_is_overwritten_only_if_it_is_named_as_the_output():
     run(f"sd {SMALL} --image output.png -o output.png")
 
 
+@pytest.mark.slow
 def test_a_video_is_repainted_and_keeps_its_rate_and_its_sound():
     models.wan_pipeline().save_pretrained("wan21")
     ffmpeg("-f lavfi -i testsrc=16x16:r=10:d=0.9 -f lavfi -i sine=440:r=8000:d=0.9 -c:v png -c:a flac file:in:1.mkv")

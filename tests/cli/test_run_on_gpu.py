@@ -43,6 +43,7 @@ def before_each_step(monkeypatch, action):
 
 
 @pytest.mark.parametrize(("activations", "calls"), [("auto", 4), ("none", 5)], ids=["the call", "the job"])
+@pytest.mark.slow
 def test_what_runs_out_of_memory_is_tried_again(checkpoint, tmp_path, monkeypatch, recwarn, activations, calls):
     steps, spike = [], 50_000_000
 
@@ -65,6 +66,7 @@ def test_what_runs_out_of_memory_is_tried_again(checkpoint, tmp_path, monkeypatc
 
 
 @pytest.mark.filterwarnings("ignore:The device ran out of memory")
+@pytest.mark.slow
 def test_a_job_that_can_never_fit_ends_in_one_line(checkpoint, tmp_path, monkeypatch):
     before_each_step(monkeypatch, lambda: torch.empty(gpu.capacity + 1, dtype=torch.uint8))
     with simulated_gpu() as gpu:

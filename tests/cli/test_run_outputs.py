@@ -33,6 +33,7 @@ def names_in(folder):
     return sorted(file.name for file in Path(folder).iterdir() if not file.is_symlink())
 
 
+@pytest.mark.slow
 def test_without_a_files_name_a_result_takes_the_next_free_one():
     run(f"sd -p fox {TINY}")
     fox = Path("output.png").read_bytes()
@@ -83,6 +84,7 @@ def interrupt_after(jobs, line, monkeypatch):
     [("sd --count 2", "grid.png"), (f"wan {SHORT} --frames 5", "grid.gif")],
     ids=["images", "videos"],
 )
+@pytest.mark.slow
 def test_an_interrupted_grid_goes_on_from_its_finished_cells(line, name, monkeypatch):
     line = f"{line} -p 'un café' -p 狐 --seed 1,2 {TINY} --grid"
     run(f"{line} -o whole/{name}")
@@ -118,6 +120,7 @@ def test_a_grid_that_could_not_be_saved_is_made_from_its_cells_without_the_model
     assert names_in(".") == ["output.png"]
 
 
+@pytest.mark.slow
 def test_a_rerun_sees_another_scheduler_class_in_the_index_and_an_empty_output():
     shutil.copytree("sd", "mine")
     line = f"mine -p a --seed 1,2 {TINY}"

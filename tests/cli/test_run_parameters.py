@@ -74,6 +74,7 @@ def test_a_grid_tells_its_prompts_apart():
     assert json.loads(settings["Grid"]) == {"Prompt": ["a\nb", "c"], "Seed": ["1", "2"]}
 
 
+@pytest.mark.slow
 def test_each_picture_of_a_batch_is_made_again_from_its_own_settings():
     save_file(lora_for(models.unet(), "unet"), "style.safetensors")
     run("sd -p 'a fox' --seed 5 --count 2 --steps 2 --size 16 --lora style.safetensors:0.123456789")

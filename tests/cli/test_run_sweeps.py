@@ -31,6 +31,7 @@ def pairs_in(parameters):
     return {name: json.loads(value) if value[0] == '"' else value for name, value in pairs}
 
 
+@pytest.mark.slow
 def test_every_combination_is_the_picture_that_it_is_alone():
     save_file(lora_for(models.flux(), "transformer"), "style.safetensors")
     line = f"flux -p fox -p owl --seed 1,2 --lora style.safetensors:0.5,1 {TINY} {SHORT}"
@@ -110,6 +111,7 @@ def test_a_line_gives_the_same_picture_as_the_flag():
     assert next(Path("outputs").iterdir()).read_bytes() == Path("output.png").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_rerun_sees_another_scheduler_or_tokenizer():
     shutil.copytree("sd", "mine")
     line = "mine -p a --seed 1,2 --steps 1 --size 16"

@@ -18,6 +18,7 @@ def files_in(folder):
     return {file.name: file.read_bytes() for file in Path(folder).iterdir()}
 
 
+@pytest.mark.slow
 def test_a_sweep_makes_the_same_files_on_fewer_reads():
     line = f"sd -p fox -p owl --guidance 1,5 {TINY} --scheduler DDPMScheduler"
     apart, together = run(f"{line} -o apart --together 1"), run(f"{line} -o together")

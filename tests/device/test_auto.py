@@ -83,6 +83,7 @@ def test_auto_gives_residents_up_when_another_program_takes_memory(simulated):
     assert 0 < resident(offload) < before
 
 
+@pytest.mark.slow
 def test_auto_makes_room_for_a_vae_in_every_generation_and_takes_it_back(simulated):
     pipe, gpu = models.flux_pipeline(transformer=models.flux(num_single_layers=24)), simulated.gpu
     expected = models.generate(pipe, num_inference_steps=3)

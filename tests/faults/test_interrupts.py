@@ -138,6 +138,7 @@ def test_ctrl_c_at_any_moment_of_a_read_outside_a_call(make_case, stride):
 @strides(293, 19)
 @pytest.mark.parametrize("source", ["checkpoint", "spill"])
 @pytest.mark.parametrize("route", ["direct"], indirect=True)
+@pytest.mark.slow
 def test_ctrl_c_at_any_moment_of_enabling_leaves_the_model_plain_or_offloaded(make_case, source, stride):
     cases = []
 
@@ -181,6 +182,7 @@ def test_ctrl_c_at_any_moment_of_restoring_loses_no_weight(make_case, stride):
 
 @strides(307, 17)
 @pytest.mark.parametrize("route", ["direct", "gpu"], indirect=True)
+@pytest.mark.slow
 def test_ctrl_c_at_any_moment_of_planning_anew(make_case, stride):
     case = make_case(blocks=8, max_host_memory="400KB", io_backend="aio" if sys.platform == "linux" else "auto")
 

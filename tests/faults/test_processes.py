@@ -257,6 +257,7 @@ os._exit(0)
 
 
 @linux_only
+@pytest.mark.slow
 def test_the_interpreter_exits_cleanly_with_reads_in_flight(tmp_path, pytestconfig):
     command = [sys.executable, "-W", "ignore", "-c", EXITING, str(tmp_path)]
     ended = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True, timeout=200)

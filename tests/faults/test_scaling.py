@@ -70,6 +70,7 @@ def costs(blocks, folder, source, options):
         pytest.param(100, "memory", {"offload_type": "leaf_level"}, marks=pytest.mark.exhaustive),
     ],
 )
+@pytest.mark.slow
 def test_work_and_memory_grow_in_proportion_to_the_number_of_tensors(tmp_path, blocks, source, options):
     costs(3, tmp_path / "warm-up", source, options)
     few, many = (costs(count, tmp_path / str(count), source, options) for count in (blocks, 10 * blocks))

@@ -143,6 +143,7 @@ def test_generations_leave_nothing_behind(tmp_path, count):
     [("direct", "spill"), pytest.param("mapped", "checkpoint", marks=pytest.mark.exhaustive)],
     indirect=["route"],
 )
+@pytest.mark.slow
 def test_models_that_come_and_go_leave_nothing_behind(make_case, tmp_path, source, closing, count):
     """With the collector off, since in a large process it seldom looks at objects as old as a model."""
 

@@ -18,6 +18,7 @@ from tests.support.commands import SHORT, assert_saved, pixels, plain, run
 
 
 @pytest.mark.usefixtures("workplace")
+@pytest.mark.slow
 def test_the_flags_make_the_plain_pipelines_picture_and_are_recorded(monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
     flags = "--attention _native_math --cache first-block:100 --compile"

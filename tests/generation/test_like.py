@@ -62,6 +62,7 @@ def request_like(settings, model_flags=None, **flags):
     ],
     ids=["sampling", "image and arguments", "two scales", "pipeline", "still", "grid"],
 )
+@pytest.mark.slow
 def test_the_result_has_the_same_pixels_and_settings(model, settings, named):
     Path("loras").mkdir()
     for file in "ink.safetensors", "loras/ink.safetensors":

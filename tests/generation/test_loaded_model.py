@@ -35,6 +35,7 @@ def loaded(name, **model_flags):
         assert model.offload.stats().bytes_read > 0
 
 
+@pytest.mark.slow
 def test_submitted_settings_give_the_files_of_run():
     save_file(lora_for(models.unet(), "unet"), "style.safetensors")
     picture().save("start.png")

@@ -78,6 +78,7 @@ def test_a_card_s_sampling_gives_the_picture_of_diffusers(name, flags, cls, sett
     assert_saved("output.png", expected.reshape(16, 16, 3))
 
 
+@pytest.mark.slow
 def test_a_solver_that_the_pipeline_would_fail_on_takes_its_levels():
     """With two steps its first and last are both of the first order, and so they are Euler's."""
     picture().save("start.png")

@@ -53,6 +53,7 @@ def test_a_video_goes_through_video_to_video(clips):
     assert np.array_equal(np.stack(clips[0].frames), expected[0])
 
 
+@pytest.mark.slow
 def test_a_controlnet_guides_both_stages():
     pipe = saved_twin("ControlNet", "controlled")
     picture().save("edges.png")
@@ -62,6 +63,7 @@ def test_a_controlnet_guides_both_stages():
     assert_saved("output.png", pixels(second, image=enlarged(pixels(pipe, image=picture())[0], 32), **keywords)[0])
 
 
+@pytest.mark.slow
 def test_ltx_2_uses_its_own_latent_upsampler(clips):
     pipe = saved_twin("LTX-2", "ltx")
     upsampler = models.build(diffusers.LTX2LatentUpsamplerModel, in_channels=4, mid_channels=32, num_blocks_per_stage=1)

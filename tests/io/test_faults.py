@@ -198,6 +198,7 @@ sys.exit(7)
 
 
 @aio_only
+@pytest.mark.slow
 def test_the_interpreter_exits_cleanly_with_requests_in_flight_and_loses_no_write(backend, make_file):
     file, _ = make_file(1 << 20)
     script = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", EXITS_WITH_REQUESTS_IN_FLIGHT]

@@ -105,6 +105,7 @@ def callable_pipeline(name, folder):
 @pytest.mark.parametrize(
     "name", ["Qwen", *(pytest.param(name, marks=pytest.mark.slow) for name in ("Wan", "MiniMax", "LTX"))]
 )
+@pytest.mark.slow
 def test_the_recipes_for_a_small_card_fit_it(name, tmp_path):
     section = PAGE.split("### On an 8 GB card\n")[1].split("\n#")[0]
     [row] = [line.strip("| ").split(" | ") for line in section.splitlines() if re.match(rf"\| `[^`]*{name}", line)]

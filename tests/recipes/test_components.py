@@ -83,6 +83,7 @@ def test_a_component_is_left_out():
     assert_saved("output.png", pixels(plain("sd"))[0])
 
 
+@pytest.mark.slow
 def test_controlnets_choose_the_class():
     for seed, net in enumerate(twin("Two ControlNets").build().controlnet.nets):
         net.save_pretrained(f"net{seed}")

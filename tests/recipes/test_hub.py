@@ -51,6 +51,7 @@ def test_a_plan_and_a_mistake_download_no_weights(hub):
     assert not [name for name in hub.downloads if name.endswith(".safetensors")]
 
 
+@pytest.mark.slow
 def test_what_has_run_once_runs_offline_and_an_address_keeps_its_revision(hub, tmp_path, monkeypatch):
     for seed, branch in enumerate(("main", "v2")):
         (tmp_path / branch).mkdir()
@@ -88,6 +89,7 @@ def go_offline(monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
 
 
+@pytest.mark.slow
 def test_a_plan_of_a_later_commit_leaves_the_earlier_one_to_run_offline(hub, tmp_path, monkeypatch):
     run(f"maker/flux {SMALL} {SHORT} -o online.png")
     models.flux_pipeline(seed=1).save_pretrained("later")

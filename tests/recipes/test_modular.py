@@ -55,6 +55,7 @@ def test_the_inputs_choose_the_blocks_and_so_the_components():
     assert_saved("output.png", by_hand(pipe, image=picture(), mask_image=picture(), num_inference_steps=4)[0])
 
 
+@pytest.mark.slow
 def test_an_index_may_place_components_elsewhere_and_a_classic_folder_may_run_modular(tmp_path):
     pipe = saved_twin("Modular Flux", str(tmp_path / "parts"))
     Path("index").mkdir()
@@ -74,6 +75,7 @@ def test_flux_3_goes_without_the_model_that_rewrites_its_prompt():
     assert_saved("output.png", by_hand(pipe, **others)[0])
 
 
+@pytest.mark.slow
 def test_minimax_h3_keeps_its_sound_and_needs_one_of_its_denoisers():
     pipe = saved_twin("MiniMax-H3", "h3")
     index = json.loads(Path("h3/modular_model_index.json").read_text())

@@ -3,8 +3,11 @@
 import subprocess
 import sys
 
+import pytest
+
 SCRIPT = """
 import sys, torch
+import pytest
 from torch.nn.modules import module
 
 def state():
@@ -25,6 +28,7 @@ assert state() == before, "closing"
 """
 
 
+@pytest.mark.slow
 def test_importing_registers_nothing_and_the_last_close_takes_all_back(tmp_path):
     result = subprocess.run([sys.executable, "-c", SCRIPT, tmp_path], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

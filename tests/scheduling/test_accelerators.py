@@ -69,6 +69,7 @@ def test_a_guided_picture_reads_no_more_than_without(twins_of, name):
 @pytest.mark.parametrize(
     "names", [["first-block"], ["taylorseer"], pytest.param(["first-block", "compile"], marks=exhaustive)], ids="+".join
 )
+@pytest.mark.slow
 def test_requests_share_a_read_and_each_has_its_own_cache(twins_of, names):
     def calls(pipe):
         return [call_of(pipe, prompt=n, seed=n, guided=n != 1, steps=4 + 2 * n) for n in range(3)]
@@ -179,6 +180,7 @@ def test_what_cannot_be_done_is_refused(action, message):
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=() if n == "first-block" else exhaustive) for n in ACCELERATORS]
 )
+@pytest.mark.slow
 def test_chunked_passes_share_a_read(twins_of, name):
     twins = accelerated(twins_of, name, max_activation_memory="900kB")
     action = partial(guided, height=192, width=192, steps=3 + 2 * (name == "taylorseer"))

@@ -64,6 +64,7 @@ def saved(tmp_path_factory):
 @pytest.mark.parametrize(
     "device", ["cpu", pytest.param("gpu", marks=pytest.mark.exhaustive), pytest.param("auto", marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_four_steps_read_little_more_than_the_least(tmp_path, saved, device):
     pipe = loaded(*saved)
     plain = loaded(*saved) if device == "cpu" else saved[0]  # a GPU aligns every weight, and a file does not

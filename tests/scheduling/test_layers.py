@@ -276,6 +276,7 @@ def test_dropout_before_a_layer_draws_what_it_always_does(tmp_path):
     assert twins.reused and MODULATION not in twins.reused
 
 
+@pytest.mark.slow
 def test_under_a_lora_the_base_layer_is_reused_at_any_scale(tmp_path):
     twins = Twins(tmp_path)
     twins.agree()

@@ -67,6 +67,7 @@ def test_the_checks_of_bitsandbytes_pass_where_diffusers_sees_a_gpu(run, monkeyp
     assert run(name)["bytes_per_step"]["block_level"] > 0
 
 
+@pytest.mark.slow
 def test_the_budgets_put_weights_in_every_tier_of_a_simulated_gpu(run, gpu, tmp_path):
     with gpu():
         figures = run("budgets", tmp_path)

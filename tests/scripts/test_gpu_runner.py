@@ -4,6 +4,8 @@ import json
 import os
 import time
 
+import pytest
+
 from scripts.gpu_checks import runner
 from scripts.gpu_checks.catalogue import Check
 
@@ -18,6 +20,7 @@ def behave(device, function, kept, scratch, seconds):
     return {"outcome": function, "figures": {"pid": os.getpid()}}
 
 
+@pytest.mark.slow
 def test_a_failure_a_crash_and_a_hang_each_cost_one_check(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(runner, "run_check", behave)
     kinds = ["passed", "skipped", "failed", "crash", "hang", "passed"]

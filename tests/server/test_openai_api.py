@@ -17,6 +17,7 @@ from tests.support.twins.twin import picture
 pytestmark = [pytest.mark.usefixtures("workplace"), pytest.mark.filterwarnings("ignore:The Sora API")]
 
 
+@pytest.mark.slow
 def test_a_request_gives_the_file_of_run():
     save_file(lora_for(models.unet(), "unet"), "style.safetensors")
     picture().save("start.png")
@@ -46,6 +47,7 @@ def test_a_request_gives_the_file_of_run():
         assert Path("outputs", saved).read_bytes() == Path("run.png").read_bytes()
 
 
+@pytest.mark.slow
 def test_seeds_counts_formats_addresses_and_warnings():
     with serving(f"sd {TINY}") as served:
         images = served.client.images
@@ -76,6 +78,7 @@ def test_sound_is_left_to_the_page():
         assert served.http.get(f"/jobs/{job}/results/0").content == Path("outputs/output.wav").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_video_is_a_job():
     flags = f"wan {TINY} --frames 9 --fps 4 --seed 1 {SHORT}"
     with serving(flags) as served:

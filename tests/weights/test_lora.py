@@ -42,6 +42,7 @@ def follow(pair, *steps):
 
 
 @pytest.mark.parametrize(("name", "setup"), CASES)
+@pytest.mark.slow
 def test_adapters_come_and_go_without_a_write(make_pair, name, setup):
     first, second = loras(name, 2)
     pair = make_pair(setup, PIPELINES[name][0], generate)
@@ -77,6 +78,7 @@ def test_hotswapping_writes_nothing(make_pair, name, setup):
 
 
 @pytest.mark.parametrize(("name", "setup"), CASES)
+@pytest.mark.slow
 def test_a_lora_from_before_offloading_is_fused_and_unfused(make_pair, name, setup):
     (lora,) = loras(name, 1)
     pair = make_pair(setup, PIPELINES[name][0], generate, before=lambda pipe: pipe.load_lora_weights(dict(lora)))

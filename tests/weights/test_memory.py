@@ -47,6 +47,7 @@ def test_changed_weights_leave_ram_before_the_next_call(make_pair, change, monke
     assert max(staging) <= BUDGET // 4
 
 
+@pytest.mark.slow
 def test_changing_every_weight_writes_each_once(make_pair, monkeypatch):
     monkeypatch.setattr(spilling, "_LEAST_BACKLOG", 0)  # as for a model of gigabytes
     pair = make_pair("checkpoint-block", lambda: Net(width=128, blocks=64))

@@ -248,6 +248,7 @@ class Twins(RuleBasedStateMachine):
 
 @pytest.mark.filterwarnings("ignore:.*another thread may be using it")
 @pytest.mark.parametrize("examples", [20, pytest.param(300, marks=pytest.mark.exhaustive)])
+@pytest.mark.slow
 def test_the_twins_never_differ(examples):
     limits = settings(
         max_examples=examples, stateful_step_count=20, deadline=None, database=None, suppress_health_check=HealthCheck
