@@ -7,7 +7,6 @@ import pytest
 
 SCRIPT = """
 import sys, torch
-import pytest
 from torch.nn.modules import module
 
 def state():
