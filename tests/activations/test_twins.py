@@ -22,6 +22,7 @@ ALWAYS = {"Flux 2", "Qwen-Image", "Wan image-to-video", "HunyuanVideo"}
     [
         pytest.param(twin, id=twin.name.replace(" ", "_"), marks=() if twin.name in ALWAYS else pytest.mark.exhaustive)
         for twin in PIPELINES
+        if twin.name != "Flux Redux"  # which has no denoiser
     ],
 )
 def test_a_chunked_twin_equals_its_plain_self(twin, tmp_path, monkeypatch):
