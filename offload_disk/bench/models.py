@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-_CONFIGS = json.loads(resources.files(__package__).joinpath("models.json").read_text())
+CONFIGS = json.loads(resources.files(__package__).joinpath("models.json").read_text())
+Noise = Callable[..., torch.Tensor]  # makes a tensor of the given lengths
 
 
 class Job(NamedTuple):
@@ -56,7 +57,7 @@ class Model(ABC):
     @cached_property
     def components(self) -> list[Blueprint]:
         found = []
-        for name, entry in _CONFIGS[self.name].items():
+        for name, entry in CONFIGS[self.name].items():
             config = entry["config"] | self.changes.get(name, {}) | (entry["small"] if self.small else {})
             found.append(Blueprint(name, entry["class"], config, self.dtype))
         return found
@@ -87,22 +88,25 @@ class Model(ABC):
     @abstractmethod
     def _arguments(self, target: Any, job: Job, device: torch.device) -> dict[str, Any]: ...
 
-    def _noise(self, job: Job, device: torch.device) -> Callable[..., torch.Tensor]:
+    def _noise(self, job: Job, device: torch.device) -> Noise:
         generator = torch.Generator().manual_seed(1_000_003 * job.tokens + job.seed)
         return lambda *shape: torch.randn(shape, generator=generator).to(device, self.dtype)
 
 
+def flux_inputs(config: Any, noise: Noise, tokens: int, text_tokens: int) -> dict[str, Any]:
+    return {
+        "hidden_states": noise(1, tokens, config.in_channels),
+        "encoder_hidden_states": noise(1, text_tokens, config.joint_attention_dim),
+        "pooled_projections": noise(1, config.pooled_projection_dim),
+        "timestep": noise(1).sigmoid(),
+        "img_ids": noise(tokens, 3),
+        "txt_ids": noise(text_tokens, 3),
+    }
+
+
 class Flux(Model):
     def _arguments(self, target: Any, job: Job, device: torch.device) -> dict[str, Any]:
-        config, noise = target.config, self._noise(job, device)
-        return {
-            "hidden_states": noise(1, job.tokens, config.in_channels),
-            "encoder_hidden_states": noise(1, self.text_tokens, config.joint_attention_dim),
-            "pooled_projections": noise(1, config.pooled_projection_dim),
-            "timestep": noise(1).sigmoid(),
-            "img_ids": noise(job.tokens, 3),
-            "txt_ids": noise(self.text_tokens, 3),
-        }
+        return flux_inputs(target.config, self._noise(job, device), job.tokens, self.text_tokens)
 
 
 class UNet(Model):

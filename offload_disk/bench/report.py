@@ -47,6 +47,9 @@ class Report:
     same_bits: bool | None = None  # of offload-disk's outputs and the plain model's; None if they were not compared
     notes: list[str] = field(default_factory=list)
 
+    def add(self, table: str, row: dict[str, Any]) -> None:
+        self.tables.setdefault(table, []).append(row)
+
     def at_most(self, case: str, value: float | None, limit: float, unit: Unit = "ratio") -> None:
         """A value that was not measured is left out."""
         if value is not None:

@@ -203,15 +203,11 @@ def bench_activations(
     as_json: _Json = False,
 ) -> None:
     """Count the peaks of activations at real sizes, and run narrow models whole and in chunks."""
-    from offload_disk.bench.activations import count_real_sizes, run_narrow_models
-    from offload_disk.bench.autoencoders import count_real_decoders, run_narrow_decoders
+    from offload_disk.bench.activations import measure_activations
     from offload_disk.bench.runs import Run
 
     with Run(small, "cpu", repeats, folder, as_json).reporting("activations", "Activations") as (scratch, report):
-        count_real_sizes(report, small)
-        count_real_decoders(report, small)
-        run_narrow_models(report, small, scratch, repeats)
-        run_narrow_decoders(report, small, scratch, repeats)
+        measure_activations(scratch, report, small, repeats)
 
 
 @app.command("io")

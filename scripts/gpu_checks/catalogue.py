@@ -21,7 +21,7 @@ CHECKS = (
     Check("diffusers-ram", _HERE + "speed:diffusers_from_ram", 45),
     Check("diffusers-disk", _HERE + "speed:diffusers_from_disk", 90),
     Check("pipeline", _HERE + "pipeline:on_a_small_card", 150, alone=True),  # it limits its process's memory
-    Check("decoders", _HERE + "autoencoders:decoders", 120),
+    Check("decoders", _HERE + "chunks:decoders", 120),
     Check("savings", _HERE + "savings:reading_less", 75),
     Check("chunks", _HERE + "chunks:denoisers", 120),
     Check("compressed", _HERE + "savings:compressed", 90),

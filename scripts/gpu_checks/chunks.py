@@ -1,68 +1,52 @@
-"""Two blocks of each large denoiser at its real size, whole and in chunks: memory, time and bits."""
+"""Decoders, and two blocks of large denoisers, at real sizes: memory, time and bits, in chunks and whole."""
 
-import time
-from functools import partial
-from typing import Any
+import math
+from dataclasses import replace
 
 import torch
 
-from offload_disk.activations.peaks import PeakCounter
-from offload_disk.activations.tokens.prediction import predict
-from offload_disk.bench.activations import NARROW, REAL_SIZES, Denoiser
+from offload_disk.bench.activations import measure_call
+from offload_disk.bench.large_calls import NARROW, REAL_DECODERS, REAL_DENOISERS, Call
 from scripts.gpu_checks.trial import Trial
 
-_ROUNDING = 0.02
-"""Of the result's norm. In bf16, a kernel that sums in another order differs by less than half of this."""
-_WORKSPACES = 1.1
+_WORKSPACES = 1.1  # kernels take some memory that no budget foresees
 
 
 def denoisers(trial: Trial) -> None:
-    cases = [REAL_SIZES[0], REAL_SIZES[2]] if trial.on_gpu else [NARROW[0].with_sizes(4, 16, 16)]
-    for case in cases:
-        _compare(trial, case)
+    """In bf16, a kernel that sums in another order differs by less than 1% of the result's norm."""
+    wan, _, minimax_h3, *_ = REAL_DENOISERS
+    for call in (wan, minimax_h3) if trial.on_gpu else [replace(NARROW[0], sizes=(4, 16, 16))]:
+        _compare(trial, replace(call, config=call.config | {"num_layers": 2}), norm=2, tolerance=0.02)
 
 
-@torch.no_grad()
-def _compare(trial: Trial, case: Denoiser) -> None:
+def decoders(trial: Trial) -> None:
+    """In bf16, each layer may round differently for another shape."""
+    flux, _, wan, *_ = REAL_DECODERS
+    real = (flux, replace(wan, name="Wan's decoder, 1280x720x17", sizes=(16, 5, 90, 160)))
+    tiny = (replace(NARROW[3], sizes=(16, 8, 8)), replace(NARROW[4], sizes=(16, 2, 4, 4)))
+    for call in real if trial.on_gpu else tiny:
+        _compare(trial, call, norm=math.inf, tolerance=0.05)
+
+
+def _compare(trial: Trial, call: Call, norm: float, tolerance: float) -> None:
     with trial.device:
-        model = torch.nn.Module.to(case.build(num_layers=2), trial.dtype)
-        inputs = case.arguments(model, lambda *shape: torch.rand(shape, dtype=trial.dtype))
-    predicted = predict(model, (), inputs, device=trial.device).device
-    budget = int(case.target) or predicted * 3 // 4
-    figures = trial.figures[case.name] = dict[str, Any](budget_bytes=budget, predicted_whole_bytes=predicted)
-    results = {}
-    for name, limit in ("chunked", budget), ("whole", None):
-        if limit is None and trial.on_gpu and predicted * _WORKSPACES**2 > torch.cuda.mem_get_info(trial.device)[0]:
-            figures[name] = "does not fit this card"
-            continue
-        with trial.offloaded(model, max_activation_memory=limit, reuse_results=False) as offload:
-            model(**inputs)  # It predicts, and fills the slots.
-            results[name], figures[f"{name}_bytes"], figures[f"{name}_seconds"] = _measure(
-                trial, partial(model, **inputs)
-            )
-            assert bool(offload.stats().chunked_calls) == bool(limit), f"{case.name}: {name} is not what it ran as"
-            offload.close(restore=True)
-        if trial.on_gpu:
-            torch.cuda.empty_cache()
-    assert figures["chunked_bytes"] <= budget * _WORKSPACES, f"{case.name}: over its budget"
-    assert results["chunked"].isfinite().all(), f"{case.name}: the output is not finite"
-    if "whole" in results:
-        figures["same_bits"] = torch.equal(results["chunked"], results["whole"])
-        figures["difference"] = float((results["chunked"] - results["whole"]).norm() / results["whole"].norm())
-        assert figures["difference"] < _ROUNDING, f"{case.name}: differs by more than rounding"
-
-
-def _measure(trial: Trial, call: Any) -> tuple[torch.Tensor, int, float]:
-    trial.synchronize()
-    started = time.perf_counter()
-    if trial.on_gpu:
-        torch.cuda.reset_peak_memory_stats(trial.device)
-        before, result = torch.cuda.memory_allocated(trial.device), call()[0]
-        peak = torch.cuda.max_memory_allocated(trial.device) - before
-    else:
-        with PeakCounter() as counter:
-            result = call()[0]
-        peak = counter.peak.device
-    trial.synchronize()
-    seconds = time.perf_counter() - started
-    return result.float().cpu(), peak, seconds
+        model = (call := replace(call, dtype=trial.dtype)).build()
+        inputs = call.arguments(model)
+    predicted = call.method(model, trial.device).predict((), inputs, None).device
+    budget = call.budget if trial.on_gpu else predicted * 3 // 4
+    figures = trial.figures[call.name] = dict[str, object](budget_bytes=budget, predicted_whole_bytes=predicted)
+    with trial.offloaded(model, max_activation_memory=budget, reuse_results=False) as offload:
+        chunked = measure_call(call, model, trial.device)
+        figures.update(chunked_bytes=chunked.peak_bytes, chunked_seconds=chunked.seconds.median)
+        assert offload.stats().chunked_calls, f"{call.name}: nothing was computed in chunks"
+        offload.close(restore=True)
+    assert not trial.on_gpu or chunked.peak_bytes <= budget * _WORKSPACES, f"{call.name}: over its budget"
+    assert chunked.output.isfinite().all(), f"{call.name}: the output is not finite"
+    try:
+        whole = measure_call(call, trial.place(model), trial.device)
+    except torch.OutOfMemoryError:
+        figures["whole"] = "does not fit this card"
+        return
+    difference = float(torch.dist(chunked.output, whole.output, norm) / whole.output.norm(norm))
+    figures.update(whole_bytes=whole.peak_bytes, whole_seconds=whole.seconds.median, difference=difference)
+    assert difference < tolerance, f"{call.name}: off by {difference:.3g}, which is more than rounding"

@@ -77,7 +77,7 @@ def run_check(device: str, function: str, kept: Path, scratch: Path, seconds: fl
     try:
         with torch.no_grad():
             resolve_name(function)(trial)
-        trial.synchronize()
+        torch.get_device_module(device).synchronize(device)
         gc.collect()
         torch.cuda.empty_cache()
     except Skipped as reason:

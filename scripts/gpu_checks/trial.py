@@ -58,10 +58,6 @@ class Trial:
         """Make `model` the plain model that outputs are compared with."""
         return model.to(self.device)
 
-    def synchronize(self) -> None:
-        if self.on_gpu:
-            torch.cuda.synchronize(self.device)
-
     @contextmanager
     def offloaded(self, target: Any, **options: Any) -> Iterator[offload_disk.Offload]:
         """Every group streams from the disk, unless `options` say otherwise."""

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from offload_disk.activations.autoencoders import call_in_strips, entry_points
 from offload_disk.activations.peaks import PeakCounter, predict_peak
+from offload_disk.bench.models import CONFIGS
 from tests.support.models import noise
 from tests.support.twins.autoencoders import AUTOENCODERS, autoencoder
 from tests.support.twins.twin import run
@@ -222,19 +223,10 @@ def test_an_autoencoder_is_known_by_its_methods_and_convolutions():
     assert entry_points(nn.Conv2d(1, 1, 1)) == ()
 
 
-FLUX = dict(
-    down_block_types=("DownEncoderBlock2D",) * 4,
-    up_block_types=("UpDecoderBlock2D",) * 4,
-    block_out_channels=(128, 256, 512, 512),
-    layers_per_block=2,
-    latent_channels=16,
-)
-
-
 @pytest.mark.parametrize(
     ("name", "config", "shape", "dtype"),
     [
-        ("AutoencoderKL", FLUX, (1, 16, 256, 256), torch.bfloat16),
+        ("AutoencoderKL", CONFIGS["real-flux"]["vae"]["config"], (1, 16, 256, 256), torch.bfloat16),
         ("AutoencoderKLLTX2Video", {}, (1, 128, 31, 22, 40), torch.bfloat16),
         pytest.param("AutoencoderKLWan", {}, (1, 16, 4, 90, 160), torch.float32, marks=pytest.mark.slow),
     ],
