@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from offload_disk.bench.models import Job
-from offload_disk.bench.modes import OURS, RESIDENT, RESIDENT_HUGE, ours
+from offload_disk.bench.modes import OURS, RESIDENT, RESIDENT_HUGE
 from offload_disk.bench.race import COLD, WARM, Case, Race
 from offload_disk.bench.report import Report, ratio
 from offload_disk.bench.runner import Mode, Runner, Setup
@@ -16,7 +16,7 @@ _PREDICTED_AT = (25, 50, 75)
 def compare_budgets(setup: Setup, report: Report, percents: Sequence[int], tokens: int) -> None:
     job, cases = Job(setup.model.fit(tokens)), {}
     for percent in sorted(set(percents)):
-        mode = ours(f"budget-{percent}", **OURS.options, max_host_memory=setup.model_bytes * percent // 100)
+        mode = OURS.variant(f"budget-{percent}", max_host_memory=setup.model_bytes * percent // 100)
         cases[percent] = Case(mode, job, WARM if percent > 100 else COLD)
     resident = [RESIDENT, RESIDENT_HUGE] if setup.device.type == "cpu" else [RESIDENT]
     predicted: dict[Mode, float] = {}
@@ -36,11 +36,10 @@ def compare_budgets(setup: Setup, report: Report, percents: Sequence[int], token
                 race.leave(mode)
 
     report.tables["steps"] = [{"tokens": job.tokens} | race.row(Case(mode, job, WARM)) for mode in resident]
-    report.tables["budgets"] = []
     for percent, case in cases.items():
         budget, foreseen = case.mode.options["max_host_memory"], predicted.get(case.mode)
         row = {"percent": percent, "budget_bytes": budget, "predicted_seconds": foreseen} | race.row(case)
-        report.tables["budgets"].append(row)
+        report.add("budgets", row)
         seconds, streamed = row["step_seconds"].median, race.median(case, "streamed_bytes") or 0
         if percent == _READS_AT:
             read = max(row["read_bytes"], streamed)

@@ -1,6 +1,9 @@
 """The limits of the disk and the bus, measured without the package's engines. Speeds are in bytes per second."""
 
+import json
+import os
 import shutil
+import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,14 +15,12 @@ from typing import Any, NamedTuple
 import torch
 
 from offload_disk.bench import machine
-from offload_disk.bench.io_peers import fio_speed
 from offload_disk.bench.report import progress
 from offload_disk.errors import OffloadError
 from offload_disk.io import File, host_buffer
 
 _REQUEST = 16 * 2**20
 _READERS = 8
-_FIO_JOB = ("libaio", "2M", 32)
 
 
 class SideBySide(NamedTuple):
@@ -76,14 +77,18 @@ def _read(requests: Iterator[tuple[Any, int]], buffers: torch.Tensor) -> float:
         return sum(pool.map(read, range(_READERS))) / (time.perf_counter() - started)
 
 
-def fio_write_speed(path: Path, nbytes: int) -> float | None:
-    try:
-        with File(path, "w") as file:
-            file.allocate(nbytes)
-            file.truncate(nbytes)
-        return fio_pass([path], write=True)
-    finally:
-        path.unlink(missing_ok=True)
+def fio_speed(path: Path, write: bool, engine: str = "libaio", request: str = "2M", depth: int = 32) -> float:
+    """One direct pass over the file. Raises `OffloadError` if this job cannot run here."""
+    direction = "write" if write else "read"
+    job = {"rw": direction, "direct": 1, "ioengine": engine, "bs": request, "iodepth": depth, "filename": path.name}
+    command = ["fio", "--output-format=json", "--name=bench", *(f"--{key}={value}" for key, value in job.items())]
+    # Its buffers get huge pages as ours do, without which it would be an easy target.
+    env = {**os.environ, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+    # In the file's folder, since fio splits a path at colons.
+    done = subprocess.run(command, cwd=path.parent, env=env, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise OffloadError((done.stderr or done.stdout).strip().partition("\n")[0])
+    return json.loads(done.stdout[done.stdout.index("{") :])["jobs"][0][direction]["bw_bytes"]
 
 
 def fio_pass(paths: Sequence[Path], write: bool = False) -> float | None:
@@ -92,7 +97,7 @@ def fio_pass(paths: Sequence[Path], write: bool = False) -> float | None:
         return None
     sizes = {path: path.stat().st_size for path in paths}
     try:
-        return sum(sizes.values()) / sum(size / fio_speed(path, write, *_FIO_JOB) for path, size in sizes.items())
+        return sum(sizes.values()) / sum(size / fio_speed(path, write) for path, size in sizes.items())
     except OffloadError as error:
         progress(f"fio cannot run here: {error}")
         return None

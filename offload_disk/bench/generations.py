@@ -5,10 +5,9 @@ from dataclasses import replace
 
 import torch
 
-from offload_disk.bench import peers
 from offload_disk.bench.checkpoint import provide_checkpoint
 from offload_disk.bench.models import Job
-from offload_disk.bench.modes import RESIDENT, SAVINGS_OFF, ours
+from offload_disk.bench.modes import RESIDENT, SAVINGS_OFF, available_peers, ours
 from offload_disk.bench.race import START, Case, Race
 from offload_disk.bench.report import Report, progress, ratio
 from offload_disk.bench.runner import Mode, Runner, Setup
@@ -33,11 +32,11 @@ def compare_generations(setup: Setup, report: Report, tokens: int, with_peers: b
     job, budget = Job(setup.model.fit(tokens), guided=True), setup.model_bytes // _BUDGET_SHARE
     off, on = ours("savings off", **SAVINGS_OFF, max_host_memory=budget), ours("offload-disk", max_host_memory=budget)
     compressed = ours("offload-disk, compressed", compress=True, max_host_memory=budget)
-    race = _run(setup, report, job, [compressed, on, off, *(peers.available(setup, report) if with_peers else ())])
+    race = _run(setup, report, job, [compressed, on, off, *(available_peers(setup, report) if with_peers else ())])
     report.tables["generations"] = [race.row(case, "generation") for case in race.samples]
     if _is_disk_bound(race, Case(off, job)):
         for name, mode, limit in (("defaults", on, 0.40), ("compressed", compressed, 0.25)):
-            report.at_most(f"{name} / savings off", _time_ratio(race, job, mode, off), limit)
+            report.at_most(f"{name} / savings off", race.time_ratio(Case(mode, job), off), limit)
 
 
 def compare_savings(setup: Setup, report: Report, tokens: int, heavy_tokens: int) -> None:
@@ -87,10 +86,6 @@ def _is_disk_bound(race: Race, case: Case) -> bool:
     return is_bound
 
 
-def _time_ratio(race: Race, job: Job, mode: Mode, other: Mode) -> float | None:
-    return ratio(race.median(Case(mode, job)), race.median(Case(other, job)))
-
-
 def _report_reads(race: Race, case: Case, limit: float) -> float:
     name, job = f"{case.mode.name}, {_name(case.job)}", case.job
     read = (race.median(case, "disk_bytes") or 0) / (race.setup.call_bytes * (1 + job.guided) * job.calls)
@@ -99,8 +94,8 @@ def _report_reads(race: Race, case: Case, limit: float) -> float:
 
 
 def _report_time(race: Race, job: Job, on: Mode, off: Mode, limit: float | None) -> None:
-    name, seconds = f"{on.name}, {_name(job)}", _time_ratio(race, job, on, off)
+    name, seconds = f"{on.name}, {_name(job)}", race.time_ratio(Case(on, job), off)
     times = {f"{key}_seconds": race.figures(Case(m, job)) for key, m in dict(on=on, off=off, resident=RESIDENT).items()}
-    race.report.tables.setdefault("savings", []).append({"case": name, "time_ratio": seconds} | times)
+    race.report.add("savings", {"case": name, "time_ratio": seconds} | times)
     if limit:
         race.report.at_most(f"{name}: time / savings off", seconds, limit)

@@ -1,4 +1,4 @@
-"""`offload-disk bench io`: each engine and each kind of buffer, beside fio and DeepSpeed."""
+"""`bench io`: each engine and each kind of buffer, beside fio and DeepSpeed."""
 
 import contextlib
 import importlib.util
@@ -6,6 +6,7 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -13,18 +14,17 @@ from typing import NamedTuple
 
 import torch
 
-from offload_disk.bench import machine
-from offload_disk.bench.io_peers import FIO_JOBS, DeepSpeedReader, fio_speed
+from offload_disk.bench.floor import fio_speed
 from offload_disk.bench.report import Report, Samples, progress, ratio, rounds
 from offload_disk.bench.worker import Worker
 from offload_disk.errors import ArgumentError, Fallbacks, OffloadError
-from offload_disk.io import Engine, File, home_folder, host_buffer, open_engine
+from offload_disk.io import Engine, File, host_buffer, open_engine
 from offload_disk.io.speed import scratch_file
 from offload_disk.plan import parse_size
-from offload_disk.store import check_folder
 
 _LEAST_BYTES, _BUFFER_BYTES = 8 << 20, 128 << 20
 _HUGE, _BUSY = "huge pages", "huge pages, busy interpreter"
+FIO_JOBS = (("libaio", "1M", 32), ("libaio", "8M", 8), ("io_uring", "2M", 32))  # none is the best on every drive
 _TARGETS = (  # engine, variant, peer, the least share of that peer's best
     ("aio", _HUGE, "fio", 0.95),
     ("aio", _BUSY, "fio", 0.95),
@@ -40,16 +40,14 @@ class _Case(NamedTuple):
     run: Callable[[], float]
 
 
-def compare_engines(folder: Path | None, size: str, repeats: int, gds: bool, as_json: bool) -> None:
+def compare_engines(folder: Path, report: Report, size: str, repeats: int, gds: bool) -> None:
     nbytes = parse_size(size, None, "--size") // _LEAST_BYTES * _LEAST_BYTES
     if not nbytes:
         raise ArgumentError(f"--size must be at least 8MiB, not {size}.")
     if gds and not torch.cuda.is_available():
         raise ArgumentError("--gds needs a CUDA device, and this machine has none.")
-    buffer_bytes = min(nbytes, _BUFFER_BYTES)
+    buffer_bytes, fallbacks = min(nbytes, _BUFFER_BYTES), Fallbacks()
     nbytes -= nbytes % buffer_bytes
-    folder, fallbacks = check_folder(folder or home_folder()).resolve(), Fallbacks()
-    report = Report("io", {"name": "A scratch file", "bytes": nbytes}, machine.describe("cpu", folder))
 
     with contextlib.ExitStack() as stack:
         engines = []
@@ -68,7 +66,7 @@ def compare_engines(folder: Path | None, size: str, repeats: int, gds: bool, as_
         cases += _peer_cases(file.path, buffer_bytes, stack, report)
         speeds = _run_rounds(cases, file, repeats, report)
 
-    report.model["direct"] = file.direct
+    report.model.update(bytes=nbytes, direct=file.direct)
     report.tables["engines"] = [
         {"direction": case.direction, "tool": case.tool, "variant": case.variant, "speed": Samples(samples)}
         for case, samples in speeds.items()
@@ -78,7 +76,6 @@ def compare_engines(folder: Path | None, size: str, repeats: int, gds: bool, as_
         best = max((speed for (tool, _), speed in reads.items() if tool == peer), default=None)
         report.at_least(f"{name} ({variant}) / the best of {peer}", ratio(reads.get((name, variant)), best), least)
     report.notes += fallbacks.messages
-    report.show(as_json)
 
 
 def _engine_cases(engines: list[Engine], file: File, nbytes: int, fallbacks: Fallbacks) -> Iterator[_Case]:
@@ -109,13 +106,32 @@ def _peer_cases(path: Path, buffer_bytes: int, stack: contextlib.ExitStack, repo
         progress("DeepSpeed compiles its operator on first use, which takes minutes.")
         try:
             for threads in (1, 4):
-                worker = stack.enter_context(Worker("DeepSpeed", DeepSpeedReader, buffer_bytes, threads))
-                run = partial(worker.call, DeepSpeedReader.speed, path)
+                worker = stack.enter_context(Worker("DeepSpeed", _DeepSpeedReader, buffer_bytes, threads))
+                run = partial(worker.call, _DeepSpeedReader.speed, path)
                 yield _Case("read", "deepspeed", f"1M x 32, {threads} threads", run)
         except OffloadError as error:
             report.note(str(error))
     else:
         report.note("DeepSpeed is not installed.")
+
+
+class _DeepSpeedReader:
+    """It belongs in a worker: DeepSpeed compiles itself on first use, which fails in many ways, and may abort."""
+
+    def __init__(self, buffer_bytes: int, threads: int) -> None:
+        from deepspeed.ops.op_builder import AsyncIOBuilder
+
+        self._handle = AsyncIOBuilder().load(verbose=False).aio_handle(1 << 20, 32, False, True, threads)
+        # It is fastest with a buffer of its own.
+        self._buffer = self._handle.new_cpu_locked_tensor(buffer_bytes, torch.empty(0, dtype=torch.uint8)).zero_()
+
+    def speed(self, path: Path) -> float:
+        size, started = path.stat().st_size, time.perf_counter()
+        for offset in range(0, size, self._buffer.nbytes):
+            if self._handle.async_pread(self._buffer, str(path), offset):
+                raise OffloadError(f"a refusal of the read at byte {offset}")
+        self._handle.wait()
+        return size / (time.perf_counter() - started)
 
 
 def _one_pass(engine: Engine, file: File, buffer: torch.Tensor, write: bool) -> float:
@@ -136,13 +152,12 @@ def _one_busy_pass(engine: Engine, file: File, buffer: torch.Tensor) -> float:
         while not done.is_set():
             pass
 
-    rival = threading.Thread(target=spin)
-    try:
-        rival.start()
-        return _one_pass(engine, file, buffer, False)
-    finally:
-        done.set()
-        rival.join()
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            pool.submit(spin)
+            return _one_pass(engine, file, buffer, False)
+        finally:
+            done.set()
 
 
 def _run_rounds(cases: list[_Case], file: File, repeats: int, report: Report) -> dict[_Case, list[float]]:

@@ -3,13 +3,14 @@
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from statistics import median
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from offload_disk.bench import floor
 from offload_disk.bench.models import Job
 from offload_disk.bench.modes import RESIDENT, RESIDENT_HUGE
-from offload_disk.bench.report import Report, Samples, progress, rounds
+from offload_disk.bench.report import Report, Samples, progress, ratio, rounds
 from offload_disk.bench.runner import Mode, Runner, Sample, Setup
 from offload_disk.bench.worker import Worker
 from offload_disk.errors import OffloadError
@@ -24,7 +25,7 @@ class Case(NamedTuple):
     kind: str = START
 
 
-class Race:
+class Race(AbstractContextManager["Race"]):
     """At its end it reports the disk's speed, whether the bits were right, and any cache that was not as claimed."""
 
     def __init__(self, setup: Setup, report: Report, runner: type[Runner] = Runner) -> None:
@@ -34,9 +35,6 @@ class Race:
         self.beside_reader: dict[Job, list[floor.SideBySide]] = defaultdict(list)
         self._speeds: dict[str, list[float]] = defaultdict(list)
         self._plain_digests: dict[Job, str] = {}
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, failure: object, *details: object) -> None:
         try:
@@ -62,7 +60,7 @@ class Race:
         """A compressed copy is kept, as a user's is. The peers write their files at every start."""
         if worker := self.workers.pop(mode, None):
             worker.close()
-            if mode.is_peer:
+            if mode.peer:
                 shutil.rmtree(self.setup.scratch / mode.name)
 
     def take(self, case: Case, method: Callable[..., Sample], *arguments: Any) -> None:
@@ -73,7 +71,7 @@ class Race:
         try:
             sample = self.workers[mode].call(method, *arguments)
         except OffloadError as error:
-            if not mode.is_peer:
+            if not mode.peer:
                 raise
             self.report.note(str(error))
             return self.leave(mode)
@@ -129,6 +127,9 @@ class Race:
     def median(self, case: Case, figure: str = "seconds") -> float | None:
         return figures.median if (figures := self.figures(case, figure)) else None
 
+    def time_ratio(self, case: Case, other: Mode) -> float | None:
+        return ratio(self.median(case), self.median(case._replace(mode=other)))
+
     def row(self, case: Case, timed: str = "step") -> dict[str, Any]:
         return {
             "mode": case.mode.name,
@@ -153,13 +154,13 @@ class Race:
         if self._speeds:
             self.report.tables["disk"] = [{"reader": key, "speed": Samples(each)} for key, each in self._speeds.items()]
         for case in self.samples:
-            if case.mode.offloads and not case.mode.is_peer and self.report.same_bits is not False:
+            if case.mode.offloads and not case.mode.peer and self.report.same_bits is not False:
                 self.report.same_bits = self._has_same_bits(case)
             self._check_cache(case)
 
     def _check_cache(self, case: Case) -> None:
         name, samples, model_bytes = case.mode.name, self.samples[case], self.setup.model_bytes
-        expected = model_bytes if case.mode.is_peer else min(model_bytes, samples[0].streamed_bytes)
+        expected = model_bytes if case.mode.peer else min(model_bytes, samples[0].streamed_bytes)
         # A pipeline's step leaves out the VAE's encoder and most rows of the embedding table.
         if case.kind == COLD and min(sample.disk_bytes for sample in samples) < 0.7 * expected:
             self.report.note(f"{name} may not have run cold: the kernel counted too few reads from the disk.")

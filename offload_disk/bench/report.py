@@ -104,37 +104,29 @@ def _table(title: str, rows: list[dict[str, Any]]) -> Table:
     headings = (key.removesuffix("_seconds").removesuffix("_bytes").replace("_", " ") for key in rows[0])
     table = Table(*headings, title=title.capitalize(), title_justify="left", box=box.SIMPLE_HEAD)
     for row in rows:
-        table.add_row(*(_cell(value, key.rpartition("_")[2]) for key, value in row.items()))
+        table.add_row(*(_format(value, key.rpartition("_")[2]) for key, value in row.items()))
     return table
 
 
-def _cell(value: Any, unit: str) -> str:
-    match value:
-        case None:
+def _format(value: Any, unit: str) -> str:
+    match value, unit:
+        case None, _:
             return "-"
-        case bool():
+        case bool(), _:
             return "yes" if value else "NO"
-        case str():
-            return value
-        case Samples(values=[only]):
-            return _format(only, unit)
-        case Samples(values=values):
-            return f"{_format(value.median, unit)} ({_format(min(values), unit)} to {_format(max(values), unit)})"
-    return _format(value, unit)
-
-
-def _format(value: float, unit: str) -> str:
-    match unit:
-        case "ratio":
+        case Samples(values=values), _:
+            spread = f" ({_format(min(values), unit)} to {_format(max(values), unit)})" if len(values) > 1 else ""
+            return _format(value.median, unit) + spread
+        case _, "ratio":
             return f"{value:.3f}"
-        case "share":
+        case _, "share":
             return f"{value:.1%}"
-        case "seconds" if value < 1e-3:
+        case _, "seconds" if value < 1e-3:
             return f"{value * 1e6:.0f} us"
-        case "seconds":
+        case _, "seconds":
             return f"{value:.3f} s" if value < 1 else f"{value:.2f} s"
-        case "bytes":
+        case _, "bytes":
             return format_size(max(0, round(value)))
-        case "speed":
+        case _, "speed":
             return f"{value / 1e9:.2f} GB/s"
     return str(value)

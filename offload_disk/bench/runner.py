@@ -4,7 +4,7 @@ import gc
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -66,10 +66,14 @@ class Mode:
 
     name: str
     enable: Callable[["Runner"], object] = field(compare=False)
+    peer: str = ""  # the package of another offloader
     offloads: bool = True
-    is_peer: bool = False
     options: dict[str, Any] = field(default_factory=dict, compare=False)  # for `enable`
     together: bool = False  # the calls of a job share each read
+    prepare: Callable[["Runner"], object] | None = field(default=None, compare=False)  # after loading
+
+    def variant(self, name: str, together: bool = False, **options: Any) -> "Mode":
+        return replace(self, name=name, together=together, options=self.options | options)
 
 
 class Sample(NamedTuple):
@@ -91,6 +95,7 @@ class Runner:
         self.modules: dict[str, Any] = {}
         self.target: Any = None
         self.offload: Offload | None = None
+        self.latest_output = torch.empty(0)
         self._imports_rss = psutil.Process().memory_info().rss
         self._enable_seconds = self._excused_seconds = 0.0
         self._is_cold = False
@@ -105,10 +110,12 @@ class Runner:
     def load(self, **options: Any) -> None:
         self.modules = self.setup.model.load(self.setup.checkpoint, **options)
         self.target = self.setup.model.assemble(self.modules)
+        if self.mode.prepare:
+            self.mode.prepare(self)
 
     def enable(self) -> float:
         self._enable_seconds = machine.seconds_of(self.mode.enable, self)
-        if self.mode.is_peer:
+        if self.mode.peer:
             self.excuse(machine.sync, machine.files_in(self.folder))  # or the kernel would write them in another's turn
             # Or a pipeline's later steps would find the whole model in the page cache, outside any budget.
             for module in self.modules.values():
@@ -159,7 +166,8 @@ class Runner:
             outputs = self.offload.run_many(calls, together=len(calls))
         else:
             outputs = [self.target(**call) for call in calls]
-        return torch.cat([output[0] for output in outputs]).cpu()
+        self.latest_output = torch.cat([output[0] for output in outputs]).cpu()
+        return self.latest_output
 
     def digests(self, jobs: Iterable[Job]) -> dict[Job, str]:
         return {job: self._digest_of(self.output(job)) for job in jobs}
@@ -172,11 +180,11 @@ class Runner:
     def _files(self) -> list[Path]:
         """Those that a call reads. Most peers read only their own copies."""
         own = machine.files_in(self.folder)
-        return own if own and self.mode.is_peer else self.setup.shards + own
+        return own if own and self.mode.peer else self.setup.shards + own
 
     def _digest_of(self, output: torch.Tensor) -> str:
         """A peer whose output is wrong is still timed, and its row says that the bits differ."""
-        if not self.mode.is_peer and not output.isfinite().all():
+        if not self.mode.peer and not output.isfinite().all():
             raise OffloadError("an output that is not finite")
         return xxhash.xxh3_64_hexdigest(output.contiguous().view(torch.uint8).numpy().data)
 

@@ -40,9 +40,9 @@ class Run:
             benchmark(setup, report, *arguments)
 
     @contextmanager
-    def reporting(self, name: str, subject: str) -> Iterator[tuple[Path, Report]]:
+    def reporting(self, name: str, subject: str, portable: bool = False) -> Iterator[tuple[Path, Report]]:
         """Yields a scratch folder and an empty report, which is printed afterwards."""
-        if sys.platform != "linux":
+        if sys.platform != "linux" and not portable:
             raise OffloadError("This benchmark needs Linux, to empty the page cache. `bench io` runs here.")
         device, parent = _parse_device(self.device), check_folder(self.folder or home_folder()).resolve()
         report = Report(name, {"name": subject, "small": self.small, "bytes": None}, machine.describe(device, parent))

@@ -4,26 +4,32 @@ from collections.abc import Callable
 from functools import cache
 from statistics import median
 
-from offload_disk.bench import peers
+import torch
+
+from offload_disk.bench import modes
 from offload_disk.bench.choices import FEWEST_TOKENS, FLOOR, StepChoices
-from offload_disk.bench.codec import measure_codec
+from offload_disk.bench.machine import seconds_of
 from offload_disk.bench.models import Job
 from offload_disk.bench.modes import DIFFUSERS, OURS, OURS_COMPRESSED, OURS_LEAF, RESIDENT, RESIDENT_HUGE
 from offload_disk.bench.race import COLD, WARM, Case, Race
 from offload_disk.bench.report import Report, progress, ratio
 from offload_disk.bench.runner import Mode, Runner, Setup
+from offload_disk.codec import Decoder, Encoder, Target
+from offload_disk.errors import Fallbacks
+from offload_disk.io import host_buffer
 
 _MOST_TOKENS = 16384
 
 
 def compare_steps(setup: Setup, report: Report, choices: StepChoices, starts: int) -> None:
-    def chosen(*modes: Mode) -> tuple[Mode, ...]:
-        return tuple(mode for mode in modes if mode.name in choices.modes)
+    def chosen(*offered: Mode) -> tuple[Mode, ...]:
+        return tuple(mode for mode in offered if mode.name in choices.modes)
 
     # diffusers starts last because it leaves the checkpoint in the page cache, where the resident copy wants it.
-    from_disk = [*chosen(OURS, OURS_LEAF, OURS_COMPRESSED), *peers.available(setup, report, chosen(*peers.FROM_DISK))]
+    peers = modes.available_peers(setup, report, chosen(*modes.FROM_DISK))
+    from_disk = [*chosen(OURS, OURS_LEAF, OURS_COMPRESSED), *peers]
     # Mapped weights cannot be dropped from the page cache, so the modes that have some join after the cold rounds.
-    unmapped, mapped = list(chosen(RESIDENT)), peers.available(setup, report, chosen(*peers.FROM_RAM))
+    unmapped, mapped = list(chosen(RESIDENT)), modes.available_peers(setup, report, chosen(*modes.FROM_RAM))
     if unmapped and setup.device.type == "cpu":
         unmapped, mapped = [RESIDENT_HUGE], [RESIDENT]
     first = Job(setup.model.fit(min(choices.token_counts, default=FEWEST_TOKENS)))
@@ -51,15 +57,12 @@ def compare_steps(setup: Setup, report: Report, choices: StepChoices, starts: in
         {"tokens": case.job.tokens, "cache": case.kind if case.mode.offloads else None} | race.row(case)
         for case in turns
     ]
-    report.tables["limits"] = []
     for job in jobs:
         _report_limits(race, job)
-        for label, mode, other, kind, target in (
-            ("leaf level / block level", OURS_LEAF, OURS, COLD, 1.10),
-            ("warm step / diffusers' warm step", OURS, DIFFUSERS, WARM, 1.0),
-        ):
-            times = (race.median(Case(each, job, kind)) for each in (mode, other))
-            report.at_most(f"{label}, {job.tokens} tokens", ratio(*times), target)
+        over_blocks = race.time_ratio(Case(OURS_LEAF, job, COLD), OURS)
+        report.at_most(f"leaf level / block level, {job.tokens} tokens", over_blocks, 1.10)
+        over_diffusers = race.time_ratio(Case(OURS, job, WARM), DIFFUSERS)
+        report.at_most(f"warm step / diffusers' warm step, {job.tokens} tokens", over_diffusers, 1.0)
     if ours := [sample for job in jobs for sample in race.samples.get(Case(OURS, job, COLD), [])]:
         peak = max(sample.peak_rss_bytes for sample in ours)
         report.at_most("peak RSS above the imports / model", peak / setup.model_bytes, 0.30, "share")
@@ -110,8 +113,8 @@ def _report_starts(race: Race, cases: list[Case]) -> None:
     if ours := starts.get(OURS):
         report.at_most("written when enabling", race.samples[ours][-1].written_bytes, 0, "bytes")
         report.at_most("time to enable", race.median(ours, "enable_seconds"), 1, "seconds")
-        theirs = race.median(ours._replace(mode=DIFFUSERS))
-        report.at_least("cold start to first output, diffusers / ours", ratio(theirs, race.median(ours)), 3)
+        speedup = race.time_ratio(ours._replace(mode=DIFFUSERS), OURS)
+        report.at_least("cold start to first output, diffusers / ours", speedup, 3)
 
 
 def _report_limits(race: Race, job: Job) -> None:
@@ -128,7 +131,7 @@ def _report_limits(race: Race, job: Job) -> None:
     else:
         regime, limit, target = "balanced", "the larger limit", 1.10
     limits = {"floor_seconds": floor, "resident_seconds": resident, "side_by_side_seconds": both}
-    report.tables["limits"].append({"tokens": job.tokens, **limits, "regime": regime})
+    report.add("limits", {"tokens": job.tokens, **limits, "regime": regime})
     if job.tokens <= race.setup.model.fit(FEWEST_TOKENS) and regime != "disk-bound":
         report.note(f"This disk is too fast to bind a step, even at {job.tokens} tokens.")
     for name, least, most in ((limit, max(floor, resident), target), ("resident beside a reader", both, 1.05)):
@@ -145,4 +148,14 @@ def _report_compression(race: Race, first: Job, job: Job) -> None:
         report.at_most(f"compressed step / plain floor, {job.tokens} tokens", ratio(race.median(case), floor), 0.78)
     compressing = ratio(setup.model_bytes, race.median(Case(OURS_COMPRESSED, first), "enable_seconds"))
     report.at_least("compressing, from file to file", compressing, min(1e9, speed or 1e9), "speed")
-    measure_codec(report, setup.model.small, setup.repeats)
+    report.at_least("decoding on one core", _decoding_speed(setup), 8e9, "speed")
+
+
+def _decoding_speed(setup: Setup) -> float:
+    """In plain bytes, from RAM to RAM, on normally distributed weights that are too many for a processor's cache."""
+    values = torch.empty(1 << 21 if setup.model.small else 1 << 27, dtype=torch.bfloat16).normal_(std=0.02)
+    encoded, slot = Encoder(Fallbacks().note).encode(values), host_buffer(values.nbytes, lock=False).data.zero_()
+    assert encoded is not None
+    encoding, data = encoded
+    decoding = Decoder("cpu", Fallbacks().note).prepare([Target(encoding, 0, 0)])
+    return median(values.nbytes / seconds_of(decoding.run, data, slot) for _ in range(setup.repeats))

@@ -5,9 +5,9 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from multiprocessing.connection import Connection
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import psutil
 
@@ -19,7 +19,7 @@ _SAMPLE_SECONDS = 0.005
 _GRACE_SECONDS = 1.0
 
 
-class Worker:
+class Worker(AbstractContextManager["Worker"]):
     """Holds `kind(*arguments)` in a new process, which sleeps between calls.
 
     With modules to `preload`, the process is a fork of a server that has imported them.
@@ -41,27 +41,28 @@ class Worker:
             self.close()
             raise
 
-    def call(self, function: Callable[..., R], *arguments: Any, seconds: float | None = None) -> R:
-        """Returns `function(the object, *arguments)`. After a `TimeoutError` the worker must be closed."""
-        self._send(function, arguments)
-        if not self._pipe.poll(seconds):
-            raise TimeoutError
-        return self._receive()
+    def call(
+        self, function: Callable[..., R], *arguments: Any, seconds: float | None = None, watch: Callable | None = None
+    ) -> R:
+        """Returns `function(the object, *arguments)`, and calls `watch()` every 5 ms meanwhile.
 
-    def watch(self, function: Callable[..., R], *arguments: Any) -> tuple[R, int]:
-        """Like `call`, and also the most anonymous memory that the process had meanwhile. It is sampled."""
-        self._send(function, arguments)
-        peak = 0
-        while not self._pipe.poll(_SAMPLE_SECONDS):
-            peak = max(peak, self.anonymous_bytes())
-        return self._receive(), max(peak, self.anonymous_bytes())
-
-    def anonymous_bytes(self) -> int:
+        After a `TimeoutError` the worker must be closed.
+        """
         try:
-            memory = self.process.memory_info()
-        except psutil.NoSuchProcess:
-            return 0  # the next `_receive` reports its death
-        return memory.rss - memory.shared
+            self._pipe.send((function, arguments))
+            while watch and not self._pipe.poll(_SAMPLE_SECONDS):
+                watch()
+            if not self._pipe.poll(seconds):
+                raise TimeoutError
+            result, failure = self._pipe.recv()
+        except (EOFError, ConnectionError, psutil.NoSuchProcess):
+            self._child.join()
+            code = self._child.exitcode
+            hint = " It may have run out of memory: try --small." if code == -9 else ""
+            raise OffloadError(f"The process of {self.name} ended with exit code {code}.{hint}") from None
+        if failure:
+            raise OffloadError(f"{self.name} failed with {failure}")
+        return result
 
     def close(self) -> None:
         with suppress(psutil.NoSuchProcess):
@@ -72,27 +73,8 @@ class Worker:
         self._child.kill()
         self._child.join()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _send(self, function: Callable[..., Any], arguments: tuple) -> None:
-        with suppress(ConnectionError):  # the next `_receive` reports its death
-            self._pipe.send((function, arguments))
-
-    def _receive(self) -> Any:
-        try:
-            result, failure = self._pipe.recv()
-        except (EOFError, ConnectionError):
-            self._child.join()
-            code = self._child.exitcode
-            hint = " It may have run out of memory: try --small." if code == -9 else ""
-            raise OffloadError(f"The process of {self.name} ended with exit code {code}.{hint}") from None
-        if failure:
-            raise OffloadError(f"{self.name} failed with {failure}")
-        return result
 
 
 def _serve(pipe: Connection, environment: dict[str, str]) -> None:

@@ -222,5 +222,8 @@ def bench_io(
 ) -> None:
     """Compare the I/O engines and buffers. Also fio and DeepSpeed, where they are installed."""
     from offload_disk.bench.io import compare_engines
+    from offload_disk.bench.runs import Run
 
-    compare_engines(folder, size, repeats, gds, as_json)
+    run = Run(False, "cpu", repeats, folder, as_json)
+    with run.reporting("io", "A scratch file", portable=True) as (scratch, report):
+        compare_engines(scratch, report, size, repeats, gds)

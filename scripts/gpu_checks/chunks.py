@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 
+from offload_disk import enable_group_offload
 from offload_disk.bench.activations import measure_call
 from offload_disk.bench.large_calls import NARROW, REAL_DECODERS, REAL_DENOISERS, Call
-from scripts.gpu_checks.trial import Trial
+from scripts.gpu_checks.trial import DISK, Trial
 
 _WORKSPACES = 1.1  # kernels take some memory that no budget foresees
 
@@ -34,16 +36,17 @@ def _compare(trial: Trial, call: Call, norm: float, tolerance: float) -> None:
         inputs = call.arguments(model)
     predicted = call.method(model, trial.device).predict((), inputs, None).device
     budget = call.budget if trial.on_gpu else predicted * 3 // 4
-    figures = trial.figures[call.name] = dict[str, object](budget_bytes=budget, predicted_whole_bytes=predicted)
-    with trial.offloaded(model, max_activation_memory=budget, reuse_results=False) as offload:
-        chunked = measure_call(call, model, trial.device)
-        figures.update(chunked_bytes=chunked.peak_bytes, chunked_seconds=chunked.seconds.median)
-        assert offload.stats().chunked_calls, f"{call.name}: nothing was computed in chunks"
-        offload.close(restore=True)
+    figures = trial.figures[call.name] = dict[str, Any](budget_bytes=budget, predicted_whole_bytes=predicted)
+    options: dict[str, Any] = DISK.options | {"offload_to_disk_path": trial.scratch, "reuse_results": False}
+    offload = enable_group_offload(model, trial.device, max_activation_memory=budget, **options)
+    chunked, stats = measure_call(call, model, trial.device), offload.stats()
+    offload.close(restore=True)
+    figures.update(chunked_bytes=chunked.peak_bytes, chunked_seconds=chunked.seconds.median, fallbacks=stats.fallbacks)
+    assert stats.bytes_read and stats.chunked_calls, f"{call.name}: nothing was streamed and computed in chunks"
     assert not trial.on_gpu or chunked.peak_bytes <= budget * _WORKSPACES, f"{call.name}: over its budget"
     assert chunked.output.isfinite().all(), f"{call.name}: the output is not finite"
     try:
-        whole = measure_call(call, trial.place(model), trial.device)
+        whole = measure_call(call, model.to(trial.device), trial.device)
     except torch.OutOfMemoryError:
         figures["whole"] = "does not fit this card"
         return

@@ -1,7 +1,5 @@
 """GPUDirect Storage. cuFile can hang or end its process, so these checks come last, in processes of their own."""
 
-from functools import partial
-
 import torch
 
 from offload_disk import OffloadError
@@ -12,8 +10,8 @@ from scripts.gpu_checks.trial import Skipped, Trial
 
 def steps(trial: Trial) -> None:
     _probe(trial)
-    bits.at_both_levels(trial, partial(bits.load_flux, trial), io_backend="gds")
-    speed.from_disk(trial, io_backend="gds")
+    bits.compare(trial, *bits.narrow_flux(trial), *(mode.variant(mode.name, io_backend="gds") for mode in bits.LEVELS))
+    speed.time_steps(speed.WHOLE_READS.variant("gds", io_backend="gds"), trial)
 
 
 def tests(trial: Trial) -> None:

@@ -1,5 +1,6 @@
 """Quantized weights stream in their packed form, with the bits of the plain quantized model."""
 
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -8,17 +9,18 @@ import diffusers
 import torch
 
 import offload_disk
-from scripts.gpu_checks.bits import at_both_levels, compare, load_flux, narrow_flux
-from scripts.gpu_checks.trial import Skipped, Trial
+from offload_disk.bench.runner import Runner
+from scripts.gpu_checks.bits import at_both_levels, compare, narrow_flux
+from scripts.gpu_checks.trial import DISK, Skipped, Trial
 
 
 def gguf(trial: Trial) -> None:
     _need("gguf")
     from gguf import GGMLQuantizationType, GGUFWriter, quantize
 
-    folder, path = narrow_flux(trial).checkpoint / "transformer", trial.scratch / "flux.gguf"
+    setup, path = narrow_flux(trial)[0], trial.scratch / "flux.gguf"
     writer, q8 = GGUFWriter(path, "flux"), GGMLQuantizationType.Q8_0
-    for name, weight in load_flux(trial, dtype=torch.float32).state_dict().items():
+    for name, weight in setup.model.load(setup.checkpoint, dtype=torch.float32)["transformer"].state_dict().items():
         if weight.ndim == 2:
             writer.add_tensor(name, quantize(weight.numpy(), q8), raw_dtype=q8)
         else:
@@ -26,10 +28,10 @@ def gguf(trial: Trial) -> None:
     for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
         step()
 
-    def load() -> Any:
+    def load(runner: Runner) -> None:
         config = diffusers.GGUFQuantizationConfig(compute_dtype=trial.dtype)
-        return diffusers.FluxTransformer2DModel.from_single_file(
-            str(path), config=str(folder), quantization_config=config, dtype=trial.dtype
+        runner.target = diffusers.FluxTransformer2DModel.from_single_file(
+            str(path), config=str(setup.checkpoint / "transformer"), quantization_config=config, dtype=trial.dtype
         )
 
     at_both_levels(trial, load)
@@ -39,14 +41,12 @@ def torchao(trial: Trial) -> None:
     _need("torchao")
     from torchao.quantization import Int8WeightOnlyConfig
 
-    config = diffusers.TorchAoConfig(Int8WeightOnlyConfig())
-    at_both_levels(trial, partial(load_flux, trial, quantization_config=config))
+    at_both_levels(trial, partial(Runner.load, quantization_config=diffusers.TorchAoConfig(Int8WeightOnlyConfig())))
 
 
 def quanto(trial: Trial) -> None:
     _need("optimum", "optimum.quanto")
-    config = diffusers.QuantoConfig(weights_dtype="int8")
-    at_both_levels(trial, partial(load_flux, trial, quantization_config=config))
+    at_both_levels(trial, partial(Runner.load, quantization_config=diffusers.QuantoConfig(weights_dtype="int8")))
 
 
 def nf4(trial: Trial) -> None:
@@ -61,17 +61,18 @@ def _bitsandbytes(trial: Trial, **settings: Any) -> None:
     """As such models are published: quantized already. Loading one must leave the GPU empty."""
     _need("bitsandbytes")
     trial.need_gpu()  # diffusers insists on one
-    saved, config, there = trial.scratch / "saved", diffusers.BitsAndBytesConfig(**settings), str(trial.device)
-    load_flux(trial, quantization_config=config, device_map=there).save_pretrained(saved)
+    (setup, job), config, there = narrow_flux(trial), diffusers.BitsAndBytesConfig(**settings), str(trial.device)
+    saved = trial.scratch / "saved" / "transformer"
+    setup.model.load(setup.checkpoint, quantization_config=config, device_map=there)[saved.name].save_pretrained(saved)
 
-    def load() -> Any:
+    def load(runner: Runner) -> None:
+        if not runner.mode.offloads:
+            return runner.load(device_map=there)
         with offload_disk.low_memory_loading(trial.scratch):
-            model = diffusers.FluxTransformer2DModel.from_pretrained(saved, dtype=trial.dtype)
-        assert all(weight.is_cpu for weight in model.parameters()), "loading put weights on the GPU"
-        return model
+            runner.load()
+        assert all(weight.is_cpu for weight in runner.target.parameters()), "loading put weights on the GPU"
 
-    plain = diffusers.FluxTransformer2DModel.from_pretrained(saved, dtype=trial.dtype, device_map=there)
-    compare(trial, load, {"block_level": {}}, plain)
+    compare(trial, replace(setup, checkpoint=saved.parent), job, DISK, load=load)
 
 
 def _need(*modules: str) -> None:

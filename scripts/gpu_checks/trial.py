@@ -1,20 +1,22 @@
 """What a check is given, and how it ends: it returns to pass, raises `Skipped`, or raises anything else to fail."""
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import offload_disk
 from offload_disk.bench.checkpoint import provide_checkpoint
 from offload_disk.bench.models import MODELS, Model
-from offload_disk.bench.modes import RESIDENT
+from offload_disk.bench.modes import ours
 from offload_disk.bench.runner import Mode, Runner, Setup
 
 FLUX_HEADS = 24
+DISK = ours("disk", persistence_threshold=0)  # every group streams, however small
+Loader = Callable[[Runner], object]
 
 
 class Skipped(Exception):
@@ -42,33 +44,29 @@ class Trial:
         model = replace(model, small=not self.on_gpu, dtype=self.dtype)
         return Setup(model, self.device, provide_checkpoint(model, self.kept), self.scratch)
 
-    def flux(self, heads: int = FLUX_HEADS, units: int = 1, name: str = "flux") -> Setup:
+    def flux(self, heads: int = FLUX_HEADS, units: int = 1, name: str = "flux", **fields: Any) -> Setup:
         """A unit is one double block and four single ones: 1.8 GB at FLUX's width."""
         units, text_tokens = (units, 128) if self.on_gpu else (1, 4)
         config = dict(num_attention_heads=heads, num_layers=units, num_single_layers=4 * units)
-        return self.setup(replace(MODELS[name], text_tokens=text_tokens, changes={"transformer": config}))
-
-    def load(self, setup: Setup, mode: Mode = RESIDENT) -> Runner:
-        """It is neither placed nor offloaded yet."""
-        runner = Runner(setup, mode, self.scratch)
-        runner.load()
-        return runner
-
-    def place(self, model: Any) -> Any:
-        """Make `model` the plain model that outputs are compared with."""
-        return model.to(self.device)
+        return self.setup(replace(MODELS[name], text_tokens=text_tokens, changes={"transformer": config}, **fields))
 
     @contextmanager
-    def offloaded(self, target: Any, **options: Any) -> Iterator[offload_disk.Offload]:
-        """Every group streams from the disk, unless `options` say otherwise."""
-        options = {"offload_to_disk_path": self.scratch, "persistence_threshold": 0, **options}
-        with closing(offload_disk.enable_group_offload(target, self.device, **options)) as offload:
-            try:
-                yield offload
-                assert offload.stats().bytes_read, "nothing was read"
-            finally:
-                if fallbacks := offload.stats().fallbacks:
+    def running(self, setup: Setup, mode: Mode, load: Loader = Runner.load, kind: Any = Runner) -> Iterator[Any]:
+        """Yields a runner in this process, with its model loaded and enabled. The card is emptied afterwards."""
+        load(runner := kind(setup, mode, self.scratch))
+        runner.enable()
+        gc.collect()  # a dead tensor that still maps the checkpoint would keep it in the page cache
+        try:
+            yield runner
+            assert not runner.offload or runner.offload.stats().bytes_read, "nothing was read"
+        finally:
+            if runner.offload:
+                if fallbacks := runner.offload.stats().fallbacks:
                     self.figures["fallbacks"] = sorted({*self.figures.get("fallbacks", ()), *fallbacks})
+                runner.offload.close()
+            runner.target, runner.modules = None, {}
+            gc.collect()
+            torch.cuda.empty_cache()
 
 
 def expect_same_bits(actual: torch.Tensor, expected: torch.Tensor, what: str) -> None:

@@ -181,6 +181,14 @@ def test_each_accelerator_is_counted_with_its_own_plain_model(bench):
     assert report["same_bits"] is True
 
 
+@pytest.mark.exhaustive
+def test_activations_are_counted_at_real_sizes_and_measured_on_a_narrow_model(bench):
+    report = bench("activations")
+    assert [row["whole_bytes"] > 6e9 for row in report["tables"]["counted at real sizes"]] == [True] * 2
+    whole, chunked = report["tables"]["narrow models on the CPU"]
+    assert 0 < chunked["peak_bytes"] < whole["peak_bytes"]
+
+
 def test_the_reports_become_two_pictures(generation, budgets, tmp_path, monkeypatch):
     pytest.importorskip("matplotlib")
     for name, report in (("generation", generation), ("budgets", budgets)):

@@ -5,7 +5,7 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from offload_disk.bench import io, io_peers
+from offload_disk.bench import floor, io
 from offload_disk.cli import app
 from offload_disk.errors import OffloadError
 from tests.support.portable import take_facilities_away
@@ -56,9 +56,9 @@ def test_it_runs_on_a_bare_system_and_says_what_is_missing(tmp_path, monkeypatch
 def test_fio_is_read_whatever_the_folders_name(tmp_path):
     (path := tmp_path / "a:b c" / "file").parent.mkdir()
     path.write_bytes(bytes(1 << 20))
-    assert io_peers.fio_speed(path, False, *io_peers.FIO_JOBS[0]) > 0
+    assert floor.fio_speed(path, False) > 0
     with pytest.raises(OffloadError):
-        io_peers.fio_speed(path, False, "no-such-engine", "1M", 1)
+        floor.fio_speed(path, False, "no-such-engine", "1M", 1)
 
 
 def test_a_size_that_is_too_small_gets_one_line(tmp_path):

@@ -13,8 +13,17 @@ from offload_disk.bench import floor, machine
 from offload_disk.bench import runner as runner_module
 from offload_disk.bench.choices import FEWEST_TOKENS, MODES
 from offload_disk.bench.models import Job
-from offload_disk.bench.modes import DIFFUSERS, OURS, RESIDENT
-from offload_disk.bench.peers import CACHE_DIT, DIFFSYNTH, DIFFUSERS_LEAF, FROM_DISK, FROM_RAM, available
+from offload_disk.bench.modes import (
+    CACHE_DIT,
+    DIFFSYNTH,
+    DIFFUSERS,
+    DIFFUSERS_LEAF,
+    FROM_DISK,
+    FROM_RAM,
+    OURS,
+    RESIDENT,
+    available_peers,
+)
 from offload_disk.bench.pictures import REAL
 from offload_disk.bench.race import COLD, WARM, Case, Race
 from offload_disk.bench.report import Report
@@ -119,7 +128,7 @@ def test_a_cache_that_was_not_as_claimed_is_noted(setup, kind, share_read, words
 def test_a_peer_that_cannot_run_here_is_left_out_with_a_note(setup, monkeypatch):
     monkeypatch.setitem(sys.modules, "diffsynth", None)
     report = Report("steps", {}, {})
-    assert [mode.name for mode in available(setup, report)] == ["accelerate", "diffusers"]
+    assert [mode.name for mode in available_peers(setup, report)] == ["accelerate", "diffusers"]
     assert "diffsynth was left out: it is not installed." in report.notes and len(report.notes) == 3
     assert {mode.name for mode in FROM_DISK + FROM_RAM} < set(MODES)
 
@@ -161,7 +170,7 @@ def test_a_worker_that_dies_is_an_error_and_not_a_hang(setup):
     with Runner.in_worker(setup, replace(OURS, name="a mode"), setup.scratch) as worker:
         worker.process.kill()
         with pytest.raises(OffloadError, match=r"a mode .* out of memory"):
-            worker.watch(Runner.load)
+            worker.call(Runner.load, watch=worker.process.memory_info)
 
 
 @pytest.mark.parametrize(("goal", "expected"), [(0.1, FEWEST_TOKENS), (8.7, 800), (20.7, 2000), (1e6, 16384)])

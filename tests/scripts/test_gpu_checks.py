@@ -2,13 +2,15 @@
 
 import json
 import pkgutil
+from dataclasses import replace
 from importlib import metadata
 
 import bitsandbytes as bnb
 import pytest
 import torch
 
-from scripts.gpu_checks import environment
+from offload_disk.bench import modes
+from scripts.gpu_checks import bits, environment
 from scripts.gpu_checks.catalogue import CHECKS
 from scripts.gpu_checks.trial import Skipped, Trial
 from tests.support.cufile import use_cufile
@@ -40,13 +42,8 @@ def run(kept, tmp_path):
 @pytest.fixture
 def gpu(monkeypatch):
     """A GPU aligns every weight, so the plain model's must be aligned too."""
-
-    def place(trial, model):
-        for weight in model.parameters():
-            weight.data = weight.data.clone()
-        return model
-
-    monkeypatch.setattr(Trial, "place", place)
+    monkeypatch.setattr(bits, "RESIDENT", modes.RESIDENT_HUGE)
+    monkeypatch.setattr(modes, "RESIDENT", modes.RESIDENT_HUGE)
     return simulated_gpu
 
 
@@ -64,7 +61,7 @@ def test_the_checks_of_bitsandbytes_pass_where_diffusers_sees_a_gpu(run, monkeyp
     monkeypatch.setattr(torch.xpu, "is_available", lambda: True)
     monkeypatch.setattr(torch.xpu, "empty_cache", lambda: None)
     monkeypatch.setattr(bnb.nn.modules, "has_avx512bf16", lambda: False)
-    assert run(name)["bytes_per_step"]["block_level"] > 0
+    assert run(name)["disk"]["bytes_read"] > 0
 
 
 @pytest.mark.slow
@@ -90,11 +87,10 @@ def test_gds_is_skipped_on_a_drive_whose_files_cufile_refuses(run, monkeypatch, 
 
 
 def test_other_bits_fail_a_check(run, monkeypatch):
-    def place(trial, model):
-        model.proj_out.bias.data = model.proj_out.bias + 0.1
-        return model
+    def shift(runner):
+        runner.target.proj_out.bias.data = runner.target.proj_out.bias + 0.1
 
-    monkeypatch.setattr(Trial, "place", place)
+    monkeypatch.setattr(bits, "RESIDENT", replace(modes.RESIDENT, prepare=shift))
     with pytest.raises(AssertionError, match="disk: other bits"):
         run("same-bits")
 
