@@ -1,5 +1,6 @@
 """`bench pictures` and `bench generation --real`: pictures of four steps, where starting is most of the cost."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import pairwise
 from statistics import mean, median
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 
-from offload_disk.api import step_plan
+from offload_disk.api import low_memory_loading, step_plan
 from offload_disk.api.stats import Stats
 from offload_disk.bench import floor
 from offload_disk.bench.machine import size_of
@@ -45,6 +46,12 @@ NARROW_FLUX = replace(
 
 class PictureRunner(Runner):
     """Also notes the time and the reads at the end of each denoising step."""
+
+    def load(self, **options: Any) -> None:
+        """Ours as the README shows it, and as the command does it."""
+        is_ours = self.mode.offloads and not self.mode.peer
+        with low_memory_loading(self.folder) if is_ours else nullcontext():
+            super().load(**options)
 
     def output(self, job: Job, **more: Any) -> torch.Tensor:
         """On a GPU it is the last latents, since a VAE rounds differently when it has less room."""

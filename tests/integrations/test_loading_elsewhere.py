@@ -29,11 +29,6 @@ def elsewhere(monkeypatch):
 
 
 @pytest.fixture
-def windows_reader(monkeypatch):
-    monkeypatch.setattr(readers, "_MAPPINGS_ARE_CHARGED", True)
-
-
-@pytest.fixture
 def read_to_locate(monkeypatch):
     """The bytes that each call of `Store.locate` read."""
     counts, locate = [], Store.locate
@@ -78,14 +73,9 @@ def enable(model, tmp_path):
     )
 
 
-@pytest.mark.parametrize(
-    ("save", "reader"),
-    [(folder, "library"), (folder, "ours"), (text_encoder, "ours"), (pickled, "ours"), (gguf, "ours")],
-)
+@pytest.mark.parametrize("save", [folder, text_encoder, pickled, gguf])
 @torch.no_grad()
-def test_enabling_reads_no_weight_and_the_checkpoint_is_streamed(save, reader, tmp_path, read_to_locate, request):
-    if reader == "ours":
-        request.getfixturevalue("windows_reader")
+def test_enabling_reads_no_weight_and_the_checkpoint_is_streamed(save, tmp_path, read_to_locate):
     load, inputs = save(tmp_path / "model")
     with offload_disk.low_memory_loading(tmp_path / "spill"):
         model = load()
@@ -96,7 +86,6 @@ def test_enabling_reads_no_weight_and_the_checkpoint_is_streamed(save, reader, t
     assert not list((tmp_path / "spill").glob("*.safetensors"))
 
 
-@pytest.mark.usefixtures("windows_reader")
 @torch.no_grad()
 def test_no_mapping_of_the_checkpoint_outlasts_enabling(tmp_path):
     """Windows keeps unbuffered reads of a mapped file coherent with the mapping, which can make them take turns."""
@@ -113,7 +102,6 @@ def test_no_mapping_of_the_checkpoint_outlasts_enabling(tmp_path):
         assert not mapped()
 
 
-@pytest.mark.usefixtures("windows_reader")
 def test_a_single_file_that_is_cast_and_split_is_found_without_reading(tmp_path, read_to_locate):
     saved = sd3()
     saved.save_config(tmp_path)
@@ -150,7 +138,6 @@ EDITS = {
 }
 
 
-@pytest.mark.usefixtures("windows_reader")
 @pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
 @torch.no_grad()
 def test_an_edit_between_loading_and_enabling_is_kept_and_changes_no_file(edit, tmp_path):
@@ -167,7 +154,6 @@ def test_an_edit_between_loading_and_enabling_is_kept_and_changes_no_file(edit, 
     assert file.read_bytes() == content
 
 
-@pytest.mark.usefixtures("windows_reader")
 class TestOurSafetensorsReader:
     @pytest.fixture
     def path(self, tmp_path):

@@ -30,7 +30,6 @@ from offload_disk.torch_private import (
     DisableTorchDispatch,
     DisableTorchFunction,
     TorchDispatchMode,
-    tree_leaves,
 )
 
 BATCH_BYTES = 256 * 2**20
@@ -259,7 +258,10 @@ def copies_on_disk(store: Store) -> Iterator[_Copies]:
 
 
 def _storages(tree: Any) -> list[UntypedStorage]:
-    return [leaf.untyped_storage() for leaf in tree_leaves(tree) if is_plain(leaf)]
+    """An operator's arguments and results are nested in nothing but these containers."""
+    if isinstance(tree, tuple | list | dict):
+        return [storage for item in (tree.values() if isinstance(tree, dict) else tree) for storage in _storages(item)]
+    return [tree.untyped_storage()] if is_plain(tree) else []
 
 
 def _numbered(storages: list[UntypedStorage]) -> dict[str, UntypedStorage]:

@@ -1,4 +1,8 @@
-"""`safetensors.safe_open` for Windows, where the library's own mapping counts in full against the page file."""
+"""`safetensors.safe_open` that only maps the file.
+
+The library touches each tensor's first byte, which is a seek and the kernel's read-ahead for each. On Windows its
+mapping also counts in full against the page file.
+"""
 
 import json
 import math
@@ -14,6 +18,7 @@ from offload_disk.errors import OffloadError
 from offload_disk.integrations.loading.storages import tensor_on
 from offload_disk.store import DTYPE_CODES, Entry, read_header
 from offload_disk.store.header import LENGTH_BYTES
+from offload_disk.torch_private import DisableTorchDispatch, DisableTorchFunction
 
 _DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
 
@@ -45,7 +50,9 @@ class _Slice:
 
     def __getitem__(self, index: Any) -> torch.Tensor:
         dtype, shape, offset, length = self._entry
-        return tensor_on(self._file[offset : offset + length], _DTYPES[dtype], shape)[index]
+        with DisableTorchFunction(), DisableTorchDispatch():  # the loader's modes have nothing to learn from a view
+            tensor = tensor_on(self._file[offset : offset + length], _DTYPES[dtype], shape)
+        return tensor if index is ... else tensor[index]
 
     def get_dtype(self) -> str:
         return self._entry.dtype

@@ -2,7 +2,6 @@
 
 import math
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -21,8 +20,6 @@ from offload_disk.integrations.loading.storages import tensor_on
 from offload_disk.io.platform.mappings import has_page_tables
 from offload_disk.store import map_checkpoint
 from offload_disk.torch_private import DisableTorchDispatch, DisableTorchFunction
-
-_MAPPINGS_ARE_CHARGED = sys.platform == "win32"
 
 _from_file: Any = torch.UntypedStorage.from_file
 
@@ -76,8 +73,10 @@ def _map_whole(path: Path) -> torch.UntypedStorage:
 
 
 def _open(filename: str, framework: str, device: Any = "cpu", backend: str = "mmap") -> Any:
-    if _MAPPINGS_ARE_CHARGED and (framework, device, backend) == ("pt", "cpu", "mmap"):
-        return mapped_safetensors.open_mapped(Path(filename), _map_whole)
+    if (framework, device, backend) == ("pt", "cpu", "mmap"):
+        return mapped_safetensors.open_mapped(
+            Path(filename), lambda path: _map_file(str(path), False, path.stat().st_size)
+        )
     return safe_open(filename, framework, device, backend=backend)
 
 
