@@ -38,4 +38,4 @@ def adapter_layers(root: nn.Module) -> list[Any]:
         return []
     with internals_of("peft"):
         from peft.tuners.tuners_utils import BaseTunerLayer
-    return [module for module in root.modules() if isinstance(module, BaseTunerLayer)]
+    return [module for module in root.modules() if BaseTunerLayer in type(module).__mro__]

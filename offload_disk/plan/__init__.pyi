@@ -18,6 +18,7 @@ from .result import bytes_by_place as bytes_by_place
 from .reusing import plan_with_reuse as plan_with_reuse
 from .sizes import format_size as format_size
 from .sizes import parse_size as parse_size
+from .tree import all_modules as all_modules
 from .tree import compiled_blocks as compiled_blocks
 from .tree import has_forward as has_forward
 from .tree import is_below as is_below

@@ -88,14 +88,27 @@ def build_tree(model: Model) -> Node | None:
 
 def modules_by_path(root: nn.Module) -> dict[str, nn.Module]:
     """Every module under each of its names, but for the names that lead back to one of its own ancestors."""
-    return dict(_walk("", root, (id(root),)))
+    found: dict[str, nn.Module] = {}
+    _walk("", root, (id(root),), found)
+    return found
 
 
-def _walk(path: str, module: nn.Module, line: tuple[int, ...]) -> Iterator[tuple[str, nn.Module]]:
-    yield path, module
+def _walk(path: str, module: nn.Module, line: tuple[int, ...], found: dict[str, nn.Module]) -> None:
+    found[path] = module
     for name, child in module._modules.items():
         if child is not None and id(child) not in line:
-            yield from _walk(f"{path}.{name}" if path else name, child, (*line, id(child)))
+            _walk(f"{path}.{name}" if path else name, child, (*line, id(child)), found)
+
+
+def all_modules(root: nn.Module) -> list[nn.Module]:
+    """Those of `root.modules()` in another order, in a tenth of the time."""
+    found, seen = [root], {id(root), id(None)}
+    for module in found:
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)  # type: ignore[arg-type]
+    return found
 
 
 def is_below(path: str, roots: Iterable[str]) -> bool:
@@ -111,14 +124,14 @@ def has_forward(module: nn.Module) -> bool:
 
 def compiled_blocks(root: nn.Module) -> list[nn.Module]:
     """The blocks, and the blocks' children, that are compiled. A full graph cannot hold a hook, so none is split."""
-    lists = (module for module in root.modules() if isinstance(module, _LISTS))
-    blocks = (block for each in lists for block in each.children())
-    parts = (part for block in blocks for part in ((block,) if _is_compiled(block) else block.children()))
-    return list(dict.fromkeys(filter(_is_compiled, parts)))
+    lists = (module for module in all_modules(root) if isinstance(module, _LISTS))
+    blocks = (block for each in lists for block in each._modules.values() if block is not None)
+    parts = (part for block in blocks for part in ((block,) if _is_compiled(block) else block._modules.values()))
+    return list(dict.fromkeys(part for part in parts if part is not None and _is_compiled(part)))
 
 
 def _is_compiled(module: nn.Module) -> bool:
-    return has_forward(module) and (module._compiled_call_impl is not None or _COMPILED_CHILD in module._modules)
+    return (module._compiled_call_impl is not None or _COMPILED_CHILD in module._modules) and has_forward(module)
 
 
 def _is_sealed(module: nn.Module) -> bool:

@@ -1,7 +1,8 @@
 """What decides a model's output besides its inputs and its weights: its attributes and its code."""
 
 import sys
-from collections.abc import Container, Hashable, Iterator, Mapping
+from collections import OrderedDict, deque
+from collections.abc import Collection, Container, Hashable, Iterator, Mapping
 from itertools import chain
 from operator import is_, methodcaller
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from offload_disk.plan import all_modules
 from offload_disk.runtime import Wrapper
 from offload_disk.scheduling.values import SCALARS, is_plain_tensor
 from offload_disk.torch_private import global_forward_hooks
@@ -17,6 +19,9 @@ from offload_disk.torch_private import global_forward_hooks
 _DEPTH = 3  # of containers and helper objects below a module: a processor's dict of lists, say
 _OPAQUE = (nn.Module, torch.Tensor, Wrapper, type, ModuleType, FunctionType, MethodType)
 _OWNED_BY_TORCH = frozenset(vars(nn.Module()))
+_NOT_FOR_FORWARD = frozenset(name for name in _OWNED_BY_TORCH if "backward" in name or "state_dict" in name)
+_CONTAINERS = frozenset({dict, OrderedDict, list, set})
+_EMPTY: Mapping[Any, Any] = {}
 _values = methodcaller("values")
 
 
@@ -27,14 +32,14 @@ class Attributes:
     `tensors` have the same contents.
     """
 
-    def __init__(self, root: nn.Module, ignored: Container[str]) -> None:
+    def __init__(self, root: nn.Module, ignored: Collection[str]) -> None:
         """`ignored` names the attributes that libraries add without changing what a module computes."""
-        self._ignored = ignored
+        self._ignored = _NOT_FOR_FORWARD.union(ignored)
         self._mappings: list[Mapping[Any, Any]] = []
         self._others: list[Any] = []  # lists and sets, and the empty mappings, which are cheaper to check like this
         self._described: dict[int, Any] = {}
         self.tensors: list[torch.Tensor] = []
-        modules = list(root.modules())
+        modules = all_modules(root)
         self._classes: set[type] = set(map(type, modules))
         state = [self._describe(holder, _DEPTH + 1) for holder in (*map(vars, modules), *global_forward_hooks())]
         classes = {cls for kind in self._classes for cls in kind.__mro__ if cls is not object}
@@ -59,10 +64,13 @@ class Attributes:
     def _describe(self, item: Any, depth: int) -> Any:
         if isinstance(item, SCALARS):
             return repr(item)
+        if depth and type(item) in _CONTAINERS and not item:  # most are: each module has a dozen for its hooks
+            self._others.append(item)
+            return _EMPTY
         if is_plain_tensor(item):
             self.tensors.append(item)
             return torch.Tensor
-        is_container = isinstance(item, dict | list | set | tuple)
+        is_container = isinstance(item, dict | list | set | tuple | deque)
         if not depth or not (is_container or (hasattr(item, "__dict__") and not isinstance(item, _OPAQUE))):
             return (id(item.__self__), id(item.__func__)) if isinstance(item, MethodType) else id(item)
         if not is_container:
@@ -72,8 +80,12 @@ class Attributes:
             self._described[id(item)] = None  # for one that holds itself
             (self._mappings if item and isinstance(item, dict) else self._others).append(item)
             holder = item if isinstance(item, dict) else dict(enumerate(item))
-            parts = {key: _without_hooks(holder, key) for key in holder if key not in self._ignored}
-            self._described[id(item)] = {k: self._describe(v, depth - 1) for k, v in parts.items() if v is not None}
+            self._described[id(item)] = {
+                key: self._describe(value, depth - 1)
+                for key, each in holder.items()
+                if key not in self._ignored
+                and (value := _without_hooks(holder, key) if callable(each) else each) is not None
+            }
         return self._described[id(item)]
 
 

@@ -42,9 +42,10 @@ class Fingerprint:
             self._begin(tensors)
 
     def _begin(self, tensors: list[torch.Tensor]) -> None:
-        self._row = tensors[0].detach().clone() if len(tensors) == 1 and _is_row(tensors[0]) else None
-        if self._row is not None:  # a step has a hundred of these, and `read_all` hashes them with the same few kernels
-            tensors = []
+        # A step has a hundred of these, and `read_all` hashes them with the same few kernels.
+        if len(tensors) == 1 and _is_row(tensors[0]):
+            self._row = (tensors[0].detach() if tensors[0].requires_grad else tensors[0]).clone()
+            return
         pieces = [bytes_of(tensor if is_dense(tensor) else tensor.contiguous()) for tensor in tensors]
         for piece in filter(is_on_host, pieces):
             # `numpy` would leave the user's tensor unable to be resized.

@@ -5,7 +5,8 @@ those too, one at a time: another shape could take another kernel. A tensor that
 Any other will be what it is now.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from types import FunctionType
@@ -13,7 +14,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from offload_disk import operators
 from offload_disk.runtime.tensors.offloaded_tensor import OffloadedTensor
@@ -23,6 +23,7 @@ Later = Sequence[torch.Tensor] | None
 """A tensor's values at the later timesteps. Empty if they are what it is now, and None if they are unknown."""
 
 _MOST_BYTES = 32 << 20  # of one tensor's later values
+_METADATA = frozenset({bool, int, float, str, slice, torch.Size, torch.dtype, torch.device, torch.layout})
 _TAKE_ONLY_A_LAYOUT = {"to", "type_as", "expand_as", "view_as", "reshape_as"}  # from all but their first argument
 
 
@@ -50,7 +51,7 @@ class Precomputer(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.paused = False
-        self._later = WeakIdKeyDictionary()
+        self._later: dict[int, tuple[weakref.ref[torch.Tensor], Later | _Deferred]] = {}  # by each tensor's `id`
 
     def later(self, tensor: torch.Tensor) -> Later:
         """Call it while paused."""
@@ -58,7 +59,8 @@ class Precomputer(TorchFunctionMode):
 
     def mark(self, tensor: torch.Tensor, later: Later | _Deferred) -> None:
         if type(tensor) is torch.Tensor:  # a function may return a weight, which a weak reference would pin
-            self._later[tensor] = None if later and len(later) * tensor.nbytes > _MOST_BYTES else later
+            later = None if later and len(later) * tensor.nbytes > _MOST_BYTES else later
+            self._later[id(tensor)] = weakref.ref(tensor, partial(_forget, weakref.ref(self), id(tensor))), later
 
     def unseen(self, function: Callable[[], Any]) -> Any:
         """Run compiled code, which under a mode would be compiled a second time. Its results are unknown."""
@@ -73,12 +75,12 @@ class Precomputer(TorchFunctionMode):
                 self.__enter__()
 
     def _known(self, tensor: torch.Tensor) -> Later | _Deferred:
-        return self._later.get(tensor, ())
+        return entry[1] if (entry := self._later.get(id(tensor))) else ()
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if not (self.paused or torch.compiler.is_compiling()):
+        if not (self.paused or type(result) in _METADATA or torch.compiler.is_compiling()):
             name = getattr(func, "__name__", "")
             if outputs := _tensors(args[0] if name == "__setitem__" else result):
                 self._follow(func, name, args, kwargs, outputs)
@@ -88,13 +90,15 @@ class Precomputer(TorchFunctionMode):
         if name.endswith("_like") or name.startswith("new_"):
             return
         inputs = _tensors(args[:1] if name in _TAKE_ONLY_A_LAYOUT else (args, kwargs))
-        laters = [self._known(tensor) for tensor in inputs]
-        writes = operators.may_write(func, kwargs)
-        if all(later is not None and not later for later in laters) or (outputs[0] is inputs[0] and not writes):
+        laters = list(map(self._known, inputs))
+        if not (is_unknown := None in laters) and not any(laters):
             return
-        steps = max(len(later or ()) for later in laters)
+        writes = operators.may_write(func, kwargs)
+        if outputs[0] is inputs[0] and not writes:
+            return
+        steps = 0 if is_unknown else max(len(later or ()) for later in laters)
         repeatable = (
-            all(later is not None for later in laters)
+            not is_unknown
             and _has_no_effects(func, name)
             and not any(isinstance(tensor, OffloadedTensor) for tensor in inputs)
             and (not writes or (bool(laters[0]) and "out" not in kwargs))
@@ -113,6 +117,11 @@ class Precomputer(TorchFunctionMode):
         waits = len(changing) == len(known)
         for index, output in enumerate(outputs):
             self.mark(output, _Deferred(results, index, steps) if waits else results()[index])
+
+
+def _forget(precomputer: "weakref.ref[Precomputer]", key: int, _: object) -> None:
+    if (alive := precomputer()) is not None:
+        alive._later.pop(key, None)
 
 
 class _Call(NamedTuple):
@@ -144,8 +153,10 @@ def _repeat(call: _Call, steps: int, outputs: int) -> Sequence[Later]:
 def _tensors(tree: Any) -> list[torch.Tensor]:
     if isinstance(tree, torch.Tensor):
         return [tree]
-    leaves: Iterable[Any] = tree_leaves(tree) if isinstance(tree, tuple | list) else ()
-    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    if type(tree) in (tuple, list, dict):
+        items = tree.values() if type(tree) is dict else tree
+        return [tensor for item in items if type(item) not in _METADATA for tensor in _tensors(item)]
+    return [] if tree is None else [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def _has_no_effects(func: Callable[..., Any], name: str) -> bool:

@@ -27,7 +27,7 @@ from offload_disk.runtime.weights.reading import reloader
 from offload_disk.runtime.weights.table import Weight, WeightTable
 from offload_disk.store import Extent
 from offload_disk.store.copies import copy_of, normal_mode
-from offload_disk.torch_private import DisableTorchFunctionSubclass, make_subclass
+from offload_disk.torch_private import DisableTorchFunction, make_subclass
 
 _flags = attrgetter("_version", "requires_grad")
 _address = torch.Tensor.data_ptr
@@ -83,7 +83,7 @@ class Binding:
         self._indices: list[int] = []  # of the tensors that are the transfer's views, unchanged
         self._own_references: OwnReferences | None = None  # set while it is reusable
         self._entry_count = len(member.entries)
-        with DisableTorchFunctionSubclass():
+        with DisableTorchFunction():
             for entry in member.entries:
                 offloaded = entry.holder.get(entry.key)
                 if isinstance(offloaded, OffloadedTensor) and offloaded._table is table:
@@ -167,7 +167,7 @@ class Binding:
         """
         self.put_back()
         forget_autocast_copies()
-        with DisableTorchFunctionSubclass():
+        with DisableTorchFunction():
             fingerprint = self._take_fingerprint()
             if self._own_references is not None and fingerprint == self._fingerprint and not views.held():
                 self._table.aliases.remove(self._aliases)

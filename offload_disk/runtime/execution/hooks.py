@@ -2,9 +2,9 @@
 
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from threading import get_ident
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -32,6 +32,15 @@ _NOT_TRACEABLE = (
 )
 
 
+class _Hookable(NamedTuple):
+    """A model's modules as the last plan found them."""
+
+    members: Sequence[GroupMember] = ()
+    modules: Mapping[str, nn.Module] = {}
+    graphs: Sequence[nn.Module] = ()  # the compiled blocks
+    in_graphs: Set[int] = frozenset()  # the `id` of each module inside them
+
+
 class Hooks:
     """All the hooks of one component. Through them the model keeps the component, its session and `owner` alive."""
 
@@ -40,7 +49,7 @@ class Hooks:
         self.executor = executor
         self.owner = owner
         self.transfers_weights = False  # whether each call reads or copies some weights
-        self._members: Sequence[GroupMember] = ()
+        self._hookable = _Hookable()
         self._interceptions: dict[tuple[Stage, int], Interception] = {}  # outermost first
         self._methods: list[MethodHook] = []
         self._intercepted_methods: dict[str, InterceptedMethod] = {}
@@ -54,7 +63,7 @@ class Hooks:
 
     def intercept(self, stage: Stage, order: int, interception: Interception) -> None:
         self._interceptions = dict(sorted((self._interceptions | {(stage, order): interception}).items()))
-        self.apply_plan(self._members)
+        self._update_hooks()
 
     def intercept_method(self, name: str, interceptor: Callable[..., Any] | None) -> None:
         if (earlier := self._intercepted_methods.pop(name, None)) is not None:
@@ -65,20 +74,23 @@ class Hooks:
 
     def apply_plan(self, members: Sequence[GroupMember]) -> None:
         """Hook these group members, the modules through which the model is entered, and those that are intercepted."""
-        root, self._members = self.component.module, members
-        transport = self.executor.prefetcher.transport
+        root, transport = self.component.module, self.executor.prefetcher.transport
         resident, reused = transport.resident_tier, self.component.reused.layers
         self.transfers_weights = any(each.group.tier is not resident and each.path not in reused for each in members)
         graphs = compiled_blocks(root)
-        compiled = {id(block) for block in graphs if vars(block).get(COMPILED_CALL)}
         in_graphs = {id(inner) for block in graphs for child in block.children() for inner in child.modules()}
         with self.component.without_temporary_wrappers():
-            modules = modules_by_path(root)
+            self._hookable = _Hookable(members, modules_by_path(root), graphs, in_graphs)
+        self._update_hooks()
+
+    def _update_hooks(self) -> None:
+        root, (members, modules, graphs, in_graphs) = self.component.module, self._hookable
+        compiled = {id(block) for block in graphs if vars(block).get(COMPILED_CALL)}
         wanted: dict[int, tuple[str, GroupMember | None]] = {id(modules[m.path]): (m.path, m) for m in members}
         # A model is also entered through methods such as `decode`, which call its children.
         entries = {path: module for path, module in modules.items() if "." not in path and has_forward(module)}
         intercepted = {path for each in self._interceptions.values() for path in each.paths or () if path in modules}
-        intercepted |= {path for path, module in modules.items() if id(module) in compiled}
+        intercepted |= {path for path, module in modules.items() if id(module) in compiled} if compiled else set()
         for path in (*entries, *(path for path in intercepted if id(modules[path]) not in in_graphs)):
             wanted.setdefault(id(modules[path]), (path, None))
         for key, hook in list(self._forwards.items()):
@@ -109,7 +121,7 @@ class Hooks:
 
     def close(self, remove: bool) -> None:
         """Unless they are removed, the hooks stay in place to refuse later calls."""
-        self._members, self._interceptions, self.transfers_weights = (), {}, False
+        self._hookable, self._interceptions, self.transfers_weights = _Hookable(), {}, False
         for hook in self._forwards.values():
             hook.target = hook.target._replace(member=None, interceptors=((), (), ()))
         if remove:
