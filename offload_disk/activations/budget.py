@@ -12,7 +12,7 @@ from torch import nn
 
 from offload_disk.activations.choosing import Choice, Method, Room, choose
 from offload_disk.activations.global_caches import cleaning_global_caches
-from offload_disk.activations.repeating import CallState, is_out_of_memory
+from offload_disk.activations.repeating import CallState, ModelState, is_out_of_memory
 from offload_disk.activations.trees import map_leaves, tensors_in
 from offload_disk.plan import format_size
 from offload_disk.runtime import Budget, OffloadedModel
@@ -63,11 +63,13 @@ class ActivationBudget:
         """The bytes of weights that a chunked block keeps among its activations."""
         self._offloaded, self._budget, self._libraries = offloaded, budget, libraries
         self._choices: dict[tuple[Hashable, tuple[int, ...]], tuple[Choice, Room]] = {}
+        self._state: ModelState | None = None
         self._untried: set[Hashable] = set()
         """The calls that ran out of memory, and have not yet been made in their smaller chunks."""
 
     def forget(self) -> None:
         """A caller may release the model before it tries again, which must not bring back the chunks that failed."""
+        self._state = None
         self._choices = {key: each for key, each in self._choices.items() if key in self._untried}
 
     def choice(self, entry: str, method: Method, args: Sequence[Any], kwargs: dict[str, Any]) -> Choice:
@@ -84,7 +86,7 @@ class ActivationBudget:
         choice, room = self._choices[key]
         held = choice.peak.between_blocks if choice.peak else 0
         spare = max(room.device - choice.peak.device, 0) if choice.peak else 0
-        self._offloaded.most_together = 1 + spare // held if held else sys.maxsize
+        self._offloaded.calls_that_fit = 1 + spare // held if held else sys.maxsize
         return choice
 
     def call(self, entry: str, method: Method, run: Run, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -92,7 +94,7 @@ class ActivationBudget:
         offloaded = self._offloaded
         # When calls that share a read run out of memory, the scheduler tries again with fewer.
         may_retry = self._budget == "auto" and not offloaded.is_running and offloaded.calls_together == 1
-        before = CallState(offloaded.module, offloaded.device, args, kwargs) if may_retry else None
+        before = CallState(self._model_state(), offloaded.device, args, kwargs) if may_retry else None
         while True:
             choice = self.last[entry] = self.choice(entry, method, args, kwargs)
             if self._untried:
@@ -114,6 +116,11 @@ class ActivationBudget:
                 if self._libraries.has_step_cache(offloaded.module) or not before.restore():
                     raise
             offloaded.empty_cache()  # Only now has the traceback let go of the activations.
+
+    def _model_state(self) -> ModelState:
+        state = self._state if self._state and self._state.is_current() else ModelState(self._offloaded.module)
+        self._state = state if state.is_current() else None
+        return state
 
     def _room(self) -> Room:
         device, host = self._offloaded.room_for_activations()

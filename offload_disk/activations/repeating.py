@@ -1,6 +1,8 @@
 """Whether a call that ran out of memory can be made again as if for the first time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from enum import Enum
 from functools import lru_cache
 from types import FunctionType, MethodType, ModuleType
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 
 from offload_disk.activations.fakes import unobserved
 from offload_disk.activations.skeletons import CONTAINERS, containers_of_class, is_shared
+from offload_disk.plan import all_modules
 from offload_disk.torch_private import call_undispatched
 
 _CONSTANTS = bool, int, float, str, Enum, torch.dtype, torch.device, type(None)
@@ -19,6 +22,7 @@ _TORCHS_ATTRIBUTES = frozenset(vars(nn.Module()))
 _WITHOUT_STATE = dict, type, FunctionType, MethodType, ModuleType
 _DEEPEST = 3
 _containers_of_class = lru_cache(maxsize=1024)(containers_of_class)
+_witness: ContextVar[tuple[object, object]] = ContextVar("witness", default=(None, None))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -27,25 +31,53 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(mark in str(error) for mark in marks)
 
 
+@contextmanager
+def unchanged_while(model: nn.Module, witness: object) -> Iterator[None]:
+    """For a caller that has just looked at the model. `witness` stays the same object while no attribute changes."""
+    token = _witness.set((model, witness))
+    try:
+        yield
+    finally:
+        _witness.reset(token)
+
+
+class ModelState:
+    """The attributes of a model's parts. A large model has thousands, so the state serves for many calls if it can."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.witness = _witness_of(model)
+        self.state = _State()
+        modules = [module for module in all_modules(model) if not type(module).__module__.startswith("torch.")]
+        self.classes = set(map(type, modules))
+        for module in modules:
+            self.state.note_attributes(module, 0)
+
+    def is_current(self) -> bool:
+        return self.witness is not None and self.witness is _witness_of(self.model)
+
+
+def _witness_of(model: nn.Module) -> object:
+    known, witness = _witness.get()
+    return witness if known is model else None
+
+
 class CallState:
     """What a call may change: its arguments, the attributes of the model's parts and the random generators."""
 
-    def __init__(self, model: nn.Module, device: torch.device, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self._model, self._attributes = model, dict(vars(model))
-        self._contents: list[tuple[Any, Any]] = []
-        self._parts: list[tuple[dict[str, Any], dict[str, Any]]] = []
-        self._versions: list[tuple[Tensor, int]] = []
+    def __init__(self, model: ModelState, device: torch.device, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self._model, self._attributes = model.model, dict(vars(model.model))
+        self._own = _State()
+        self._states = self._own, model.state
         self._sums: list[tuple[Tensor, Tensor]] = []
-        generators = getattr(getattr(torch, device.type), "default_generators", ())
-        self._generators = [torch.default_generator, *generators[device.index or 0 :][:1]]
         self._is_complete = self._note_argument((args, kwargs))
-        modules = [module for module in model.modules() if not type(module).__module__.startswith("torch.")]
-        for module in modules:
-            self._note_attributes(module, 0)
-        for cls in set(map(type, modules)):
+        for cls in model.classes:
             for container in _containers_of_class(cls).values():
-                self._note_state(container, 0)
-        self._states = [call_undispatched(generator.get_state) for generator in self._generators]
+                self._own.note(container, 0)
+        on_device = getattr(getattr(torch, device.type), "default_generators", ())[device.index or 0 :][:1]
+        generators = torch.default_generator, *on_device, *self._own.generators, *model.state.generators
+        self._generators = [(each, call_undispatched(each.get_state)) for each in generators]
+        self._versions = [(tensor, tensor._version) for state in self._states for tensor in state.tensors]
 
     def _note_argument(self, value: Any) -> bool:
         if isinstance(value, Tensor) and value.is_inference():  # which has no version
@@ -53,39 +85,16 @@ class CallState:
                 return False
             self._sums.append((value, _sum_of(value)))
         elif isinstance(value, Tensor):
-            self._versions.append((value, value._version))
+            self._own.tensors.append(value)
         elif isinstance(value, torch.Generator):
-            self._generators.append(value)
+            self._own.generators.append(value)
         elif isinstance(value, list | tuple | dict):
-            self._contents += [] if isinstance(value, tuple) else [(value, _contents_of(value))]
+            self._own.contents += [] if isinstance(value, tuple) else [(value, _contents_of(value))]
             items = value.values() if isinstance(value, dict) else value
             return all([self._note_argument(item) for item in items])  # noqa: C419
         else:
             return isinstance(value, _CONSTANTS)
         return True
-
-    def _note_attributes(self, owner: Any, depth: int) -> None:
-        attributes = vars(owner)
-        self._parts.append((attributes, attributes.copy()))
-        for name in attributes.keys() - _TORCHS_ATTRIBUTES:
-            if not isinstance(value := attributes[name], _CONSTANTS) and "hook" not in name:
-                self._note_state(value, depth)
-
-    def _note_state(self, value: Any, depth: int) -> None:
-        """Such as a LoRA's scales, which a model multiplies for the time of a call, or a processor's cache."""
-        if depth >= _DEEPEST:
-            return
-        if type(value) in CONTAINERS:
-            self._contents.append((value, _contents_of(value)))
-            for item in value.values() if isinstance(value, dict) else value:
-                if not isinstance(item, _CONSTANTS):
-                    self._note_state(item, depth + 1)
-        elif type(value) is Tensor:
-            self._versions += [] if value.is_inference() else [(value, value._version)]
-        elif isinstance(value, torch.Generator):
-            self._generators.append(value)
-        elif not isinstance(value, _WITHOUT_STATE) and not is_shared(type(value)) and hasattr(value, "__dict__"):
-            self._note_attributes(value, depth + 1)
 
     def restore(self) -> bool:
         """Returns False if the call may have changed something that cannot be put back."""
@@ -95,7 +104,47 @@ class CallState:
         written += [not torch.equal(_sum_of(tensor), total) for tensor, total in self._sums]
         if not self._is_complete or any(written) or any(not name.startswith("_") for name in rebound):
             return False
-        for container, contents in self._contents:
+        for state in self._states:
+            state.restore()
+        for generator, earlier in self._generators:
+            generator.set_state(earlier)
+        return True
+
+
+class _State:
+    """Copies of containers and of objects' attributes, and the tensors and generators that were found in them."""
+
+    def __init__(self) -> None:
+        self.contents: list[tuple[Any, Any]] = []
+        self.tensors: list[Tensor] = []
+        self.generators: list[torch.Generator] = []
+        self._parts: list[tuple[dict[str, Any], dict[str, Any]]] = []
+
+    def note_attributes(self, owner: Any, depth: int) -> None:
+        attributes = vars(owner)
+        self._parts.append((attributes, attributes.copy()))
+        for name in attributes.keys() - _TORCHS_ATTRIBUTES:
+            if not isinstance(value := attributes[name], _CONSTANTS) and "hook" not in name:
+                self.note(value, depth)
+
+    def note(self, value: Any, depth: int) -> None:
+        """Such as a LoRA's scales, which a model multiplies for the time of a call, or a processor's cache."""
+        if depth >= _DEEPEST:
+            return
+        if type(value) in CONTAINERS:
+            self.contents.append((value, _contents_of(value)))
+            for item in value.values() if isinstance(value, dict) else value:
+                if not isinstance(item, _CONSTANTS):
+                    self.note(item, depth + 1)
+        elif type(value) is Tensor:
+            self.tensors += [] if value.is_inference() else [value]
+        elif isinstance(value, torch.Generator):
+            self.generators.append(value)
+        elif not isinstance(value, _WITHOUT_STATE) and not is_shared(type(value)) and hasattr(value, "__dict__"):
+            self.note_attributes(value, depth + 1)
+
+    def restore(self) -> None:
+        for container, contents in self.contents:
             if _identities(container) != _identities(contents):
                 container.clear()
                 container.update(contents) if isinstance(container, dict | set) else container.extend(contents)
@@ -107,9 +156,6 @@ class CallState:
                     attributes[name] = earlier[name]
                 else:
                     del attributes[name]
-        for generator, state in zip(self._generators, self._states, strict=True):
-            generator.set_state(state)
-        return True
 
 
 def _contents_of(container: Any) -> dict[Any, Any] | list[Any]:

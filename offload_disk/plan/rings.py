@@ -11,10 +11,12 @@ DEEP_SLOT = 32 * MIB
 """Small groups share a slot. One of this size keeps the disk's queue full..."""
 DEEP_SHARE = 16
 """...but it is never made larger than all the weights over this."""
-LARGEST_CHUNK = 32 * MIB
+LARGEST_CHUNK = 256 * MIB
+"""Each chunk wakes two Python threads, which take the GIL from the one that launches the kernels."""
 SMALLEST_CHUNK = MIB
 """Below this the calls cost more than the copies. Only a model with smaller groups gets smaller chunks."""
 FEW_CHUNKS = 4
+SMALL_CHUNK = 8 * MIB
 
 
 class RingSize(NamedTuple):
@@ -48,7 +50,7 @@ class Staging(NamedTuple):
 
     def few(self) -> "Staging":
         """Enough for what is read once, or straight to the device."""
-        return Staging(min(self.chunks, FEW_CHUNKS), min(self.chunk_bytes, LARGEST_CHUNK // FEW_CHUNKS))
+        return Staging(min(self.chunks, FEW_CHUNKS), min(self.chunk_bytes, SMALL_CHUNK))
 
     def least(self) -> "Staging":
         return Staging(min(self.chunks, 2), min(self.chunk_bytes, SMALLEST_CHUNK))

@@ -54,7 +54,7 @@ class OffloadedModel:
         self.component = Component(module, settings, conventions, session.fetcher)
         self.hooks = Hooks(self.component, session.executor, self)
         self.extensions: dict[type, Any] = {}  # each is an `Extension`, under its class
-        self.most_together = sys.maxsize  # of calls like the last, as far as their activations fit side by side
+        self.calls_that_fit = sys.maxsize  # how many like the last have room for their activations side by side
         self.handle: Any = None  # the API's handle for this model alone
         self.pipelines: weakref.WeakSet[Any] = weakref.WeakSet()  # the handles of pipelines that hold it
 
@@ -187,8 +187,6 @@ class OffloadedModel:
 
     def reserve(self, reused: Reused) -> None:
         """Have the next plan give these layers groups of their own, and leave room for their results."""
-        if reused.layers - self.reserved.layers:  # the order that was learned lacks their uses
-            self.session.prefetcher.forget_order()
         self.component.reused = reused
         self.session.invalidate_plan()
 

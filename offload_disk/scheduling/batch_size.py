@@ -26,7 +26,7 @@ class BatchSize:
     def fitting(self, nbytes: int) -> int:
         """How many calls may enter a model together, if each has inputs of this size."""
         return (
-            max(min(self.count, self._room_for(nbytes), self._model.most_together), 1) if self._adapts else self.count
+            max(min(self.count, self._room_for(nbytes), self._model.calls_that_fit), 1) if self._adapts else self.count
         )
 
     def idle_seconds(self) -> float:

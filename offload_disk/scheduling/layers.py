@@ -27,7 +27,7 @@ from offload_disk.scheduling.precompute import Precomputer
 from offload_disk.scheduling.results import ResultCache
 from offload_disk.scheduling.steps import HORIZON, Pass, PassReader, steps_of
 from offload_disk.scheduling.values import Arguments, arguments_of, is_plain_tensor
-from offload_disk.torch_private import any_mode, pop_function_mode
+from offload_disk.torch_private import DisableTorchFunction, any_mode, pop_function_mode
 
 _MOST_SHARE = 16  # the results take at most the model's size over this
 _LEAST_SHARE = 50  # a saving under the model's size over this is not worth a new plan
@@ -127,8 +127,8 @@ class LayerResults:
             layers = self._worth_planning(sizes)
             self._want_room(layers, sum(sizes[path] for path in layers))
 
-    def expect_new_conditions(self) -> None:
-        self._offloaded.expect(self._planned, Need.ALWAYS)
+    def expect_new_conditions(self, need: Need) -> None:
+        self._offloaded.expect(self._planned, need)
 
     def release(self) -> None:
         self._results.keep_only()
@@ -357,7 +357,8 @@ class LayerResults:
             later = precomputer.later(call.args[0]) if call.args and isinstance(call.args[0], torch.Tensor) else None
             result = proceed(*call.args, **call.kwargs)
             # Taken after the call, since a quantizer begins its first by setting some of its options.
-            fingerprints = None if later is None else self._fingerprints(call, [call.args[0], *later], running)
+            with DisableTorchFunction():
+                fingerprints = None if later is None else self._fingerprints(call, [call.args[0], *later], running)
             if later is None or fingerprints is None or type(result) is not torch.Tensor:
                 running.unknown.add(path)
                 precomputer.mark(result, None)

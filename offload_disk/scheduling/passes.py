@@ -121,7 +121,7 @@ class Passes:
         if self._is_later_pass(fingerprints):
             return self._later_pass(work, fingerprints, state)
         if patterns := self._begin_step(arguments, fingerprints):
-            fit = len(patterns) < model.offloaded.most_together
+            fit = len(patterns) < model.offloaded.calls_that_fit
             if state is not None and (always or (self._stalls.last and fit)):
                 return self._share(proceed, work, patterns, state)
             model.why_apart = _NO_WAIT if fit else _NO_ROOM

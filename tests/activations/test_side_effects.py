@@ -139,6 +139,23 @@ def test_a_repeated_call_starts_from_the_same_state(name, tmp_path):
     assert offload.stats().chunked_calls > 0
 
 
+@pytest.mark.parametrize("name", COUNTERS)
+def test_a_denoisers_state_is_copied_again_only_when_it_has_changed(name, tmp_path, monkeypatch):
+    def term(block, x):
+        return COUNTERS[name](block, x) if x.shape[1] > 1 else 0
+
+    copies, copy = [], budget.ModelState
+    monkeypatch.setattr(budget, "ModelState", lambda model: copies.append(model) or copy(model))
+    model, plain = build(term), build(term)
+    offload = stream(model, tmp_path)
+    for length in (1, 1, 2, 1, 1, 1, 1):
+        assert torch.equal(model(noise(1, length, WIDTH)), plain(noise(1, length, WIDTH)))
+    with pytest.warns(OffloadWarning, match="smaller chunks"), Scarce(3e6):
+        result = model(noise(1, 2000, WIDTH))
+    torch.testing.assert_close(result, plain(noise(1, 2000, WIDTH)), atol=1e-5, rtol=1e-5)
+    assert offload.stats().chunked_calls > 0 and 0 < len(copies) <= 4
+
+
 @pytest.mark.filterwarnings("ignore:.*smaller chunks")
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_call_is_repeated_only_if_it_has_not_written_to_its_argument(mode, tmp_path):

@@ -173,6 +173,17 @@ def test_a_large_group_goes_in_chunks_and_each_is_copied_as_soon_as_it_is_read(s
     assert [step.nbytes for step in gpu.steps("copy")][: 3 * chunks] == [plan.chunk_bytes] * 3 * chunks
 
 
+def test_a_group_in_pinned_ram_goes_in_one_copy_once_it_has_been_read(simulated, tmp_path):
+    model, gpu = mapped(Stack(blocks=3, width=1024), tmp_path), simulated.gpu
+    expected = Stack(blocks=3, width=1024)(rows(width=1024))
+    plan = simulated.enable(model, max_host_memory="1GB").plan
+    model(rows(width=1024))
+    model(rows(width=1024))
+    since = len(gpu.log)
+    assert torch.equal(model(rows(width=1024)), expected)
+    assert {step.nbytes for step in gpu.steps("copy", since)} == {4 * 1024 * 1024} != {plan.chunk_bytes}
+
+
 def test_a_ram_resident_whose_first_fill_is_dropped_halfway_is_not_read_again_under_its_copies(
     simulated, tmp_path, monkeypatch
 ):

@@ -34,6 +34,20 @@ def test_the_seed_leads_until_there_is_a_history():
     assert wrong_guesses(order, "abcabc") == 1
 
 
+def test_uses_that_a_plan_adds_join_the_order_that_was_learned():
+    order = Order().with_seed({"a": "b", "b": "c", "c": "a"})
+    wrong_guesses(order, "acb" * 2)
+    order = order.with_seed({"a": "x", "x": "y", "y": "b", "b": "c", "c": "z", "z": "a"})
+    assert wrong_guesses(order, "axyczb" * 2) == 0
+
+
+def test_a_new_loop_joins_the_order_once():
+    order = Order().with_seed({"t": "t"})
+    wrong_guesses(order, "t")
+    order = order.with_seed({"t": "a", "a": "b", "b": "a"})
+    assert wrong_guesses(order, "tab") <= 1
+
+
 def test_it_looks_ahead_across_the_end_of_a_step():
     order = Order()
     wrong_guesses(order, "abcab")

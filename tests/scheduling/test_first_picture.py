@@ -6,8 +6,11 @@ import pytest
 import torch
 
 import offload_disk
+from offload_disk.runtime.transfer.host_transfer import HostTransfer
+from offload_disk.runtime.transfer.streams import StreamDevice
 from tests.support import models
 from tests.support.simulated_gpu import simulated_gpu
+from tests.support.stacks import eventually
 
 pytestmark = pytest.mark.filterwarnings("error::offload_disk.errors.OffloadWarning")
 STEPS = 4
@@ -31,10 +34,10 @@ def size_of(model):
     return sum(weight.nbytes for weight in model.parameters())
 
 
-def picture(pipe, prompt, seed, **arguments):
+def picture(pipe, prompt, seed, steps=STEPS):
     generator = torch.Generator().manual_seed(seed)
-    size = dict(height=16, width=16, max_sequence_length=8, num_inference_steps=STEPS)
-    return pipe(prompt, generator=generator, output_type="latent", **size, **arguments)[0]
+    size = dict(height=16, width=16, max_sequence_length=8, num_inference_steps=steps)
+    return pipe(prompt, generator=generator, output_type="latent", **size)[0]
 
 
 def reads_over_the_least(pipe, offload, expected):
@@ -83,13 +86,59 @@ def test_four_steps_read_little_more_than_the_least(tmp_path, saved, device):
     assert max(ratios.values()) <= 1.10, ratios
 
 
-def test_residents_are_read_while_the_encoder_computes(saved):
+def encode(pipe):
+    with torch.no_grad():
+        pipe.encode_prompt("a cat", max_sequence_length=8)
+
+
+@pytest.mark.parametrize("tier", ["cpu", "max_host_memory", "max_device_memory"])
+def test_residents_are_read_while_the_encoder_computes(tmp_path, saved, tier):
+    def compute_slowly(*_):
+        eventually(lambda: all(each.has_arrived for each in offload._session.prefetcher._filling))
+
+    pipe, expected = loaded(*saved), picture(loaded(*saved) if tier == "cpu" else saved[0], "a cat", 0, steps=1)
+    budget = int(0.63 * size_of(pipe.transformer))
+    options = {"max_host_memory" if tier == "cpu" else tier: budget, "offload_to_disk_path": tmp_path}
+    for block in pipe.text_encoder_2.encoder.block if tier == "cpu" else ():  # a GPU's reads arrive in order
+        block.register_forward_hook(compute_slowly)
+    with (
+        contextlib.nullcontext() if tier == "cpu" else simulated_gpu(),
+        contextlib.closing(offload_disk.enable_group_offload(pipe, "cpu", **options)) as offload,
+    ):
+        encode(pipe)
+        encoder, early = size_of(pipe.text_encoder_2), offload.stats().bytes_read
+        assert early > encoder + budget / 3
+        if tier == "max_host_memory":
+            assert offload._session.counters.bytes_copied < encoder + budget / 10
+        assert torch.equal(picture(pipe, "a cat", 0, steps=1), expected)
+        later = offload.stats().bytes_read - early
+    assert later < encoder + size_of(pipe.transformer) - budget / 4
+
+
+def test_the_encoder_never_waits_for_a_resident_of_the_denoiser(saved, monkeypatch):
+    waited, wait = [], HostTransfer.wait
+    monkeypatch.setattr(HostTransfer, "has_arrived", False)
+    monkeypatch.setattr(HostTransfer, "wait", lambda transfer: waited.append(transfer.group.name) or wait(transfer))
     pipe = loaded(*saved)
     budget = int(0.63 * size_of(pipe.transformer))
-    with contextlib.closing(offload_disk.enable_group_offload(pipe, "cpu", max_host_memory=budget)) as offload:
-        with torch.no_grad():
-            pipe.encode_prompt("a cat", max_sequence_length=8)
-        assert offload.stats().bytes_read > size_of(pipe.text_encoder_2) + budget / 2
+    with contextlib.closing(offload_disk.enable_group_offload(pipe, "cpu", max_host_memory=budget)):
+        encode(pipe)
+    assert waited and not [name for name in waited if name.startswith("transformer.")]
+
+
+def test_ram_is_pinned_while_the_first_read_is_under_way(tmp_path, saved, monkeypatch):
+    def wait_read(device, ticket):
+        eventually(lambda: offload.stats().peak_host_bytes >= 0.9 * budget)
+        ticket.wait()
+
+    model = loaded(*saved).transformer
+    budget, inputs = size_of(model) // 2, models.flux_inputs()
+    monkeypatch.setattr(StreamDevice, "wait_read", wait_read)
+    with simulated_gpu(), torch.no_grad():
+        options = dict(max_host_memory=budget, offload_to_disk_path=tmp_path)
+        with contextlib.closing(offload_disk.enable_group_offload(model, "cpu", **options)) as offload:
+            assert torch.equal(model(**inputs)[0], saved[0].transformer(**inputs)[0])
+            assert offload.stats().bytes_read >= 0.9 * size_of(model) and offload.stats().peak_host_bytes <= budget
 
 
 def test_a_full_budget_makes_room_for_a_long_prompt(tmp_path):

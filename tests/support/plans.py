@@ -103,7 +103,7 @@ def check_memory(plan, limits, measure=footprint):
         device, host = 0, arena + sum(size.host for _, size in held(Tier.HOST, Tier.PERSISTED))
     else:
         if held(Tier.DISK, Tier.DEVICE):
-            assert 0 < plan.chunk_bytes <= 32 * MIB
+            assert 0 < plan.chunk_bytes <= 256 * MIB
             assert plan.staging_bytes % plan.chunk_bytes == 0 and plan.staging_bytes >= 2 * plan.chunk_bytes
         device = limits.fixed_device + arena + sum(size.slot for _, size in held(Tier.DEVICE, Tier.PERSISTED))
         host = sum(size.host for _, size in held(Tier.HOST))

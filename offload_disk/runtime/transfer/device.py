@@ -3,6 +3,7 @@
 This side runs on the calling thread and owns the device memory. The workers move the bytes.
 """
 
+import sys
 import weakref
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
@@ -15,16 +16,17 @@ import torch
 from offload_disk.alignment import align_up
 from offload_disk.errors import Fallbacks
 from offload_disk.interrupts import uninterrupted
-from offload_disk.io import Batch, Engine
+from offload_disk.io import Engine
 from offload_disk.plan import Footprint, Plan, Tier
 from offload_disk.runtime.counters import Counters
 from offload_disk.runtime.transfer.group import TransferGroup
+from offload_disk.runtime.transfer.host_copies import HostCopy, Pinner
 from offload_disk.runtime.transfer.ring import Views
 from offload_disk.runtime.transfer.streams import StreamDevice
 from offload_disk.runtime.transfer.transport import Transport
-from offload_disk.runtime.transfer.workers import DeviceCopy, DeviceTransfer, HostCopy, Workers
+from offload_disk.runtime.transfer.workers import DeviceCopy, DeviceTransfer, PreparedChunk, Workers
 from offload_disk.store import Extent, Memory
-from offload_disk.store.group_layout import DEVICE_ALIGNMENT, Chunk, GroupLayout
+from offload_disk.store.group_layout import DEVICE_ALIGNMENT, GroupLayout
 
 _DEFAULT_CHUNK = 32 << 20
 
@@ -44,12 +46,15 @@ class DeviceTransport(Transport[DeviceTransfer]):
         self._staging_bytes = 0
         self._chunk_bytes = _DEFAULT_CHUNK
         self._workers: Workers | None = None
+        self._pinner: Pinner | None = None
         self._arena: torch.Tensor | None = None
-        self._chunks: dict[TransferGroup, list[tuple[Chunk, Batch | None]]] = self._new_cache()
+        self._chunks: dict[TransferGroup, list[PreparedChunk]] = self._new_cache()
+        self._whole: dict[TransferGroup, list[PreparedChunk]] = self._new_cache()  # once in pinned RAM
         self._host_copies: dict[TransferGroup, HostCopy] = self._new_cache()
         self._device_copies: dict[TransferGroup, DeviceCopy] = self._new_cache()
         self._unfilled: dict[TransferGroup, torch.Tensor] = self._new_cache()  # allocated for residents not yet started
         self._unplaced: deque[DeviceTransfer] = deque()
+        self._refused: DeviceTransfer | None = None  # the ring had no room for it, and has got none back since
         self._under_way: set[DeviceTransfer] = set()
         self._last_use: dict[Any, Any] = {}  # compute stream -> the event after its last kernel on a slot
 
@@ -77,11 +82,15 @@ class DeviceTransport(Transport[DeviceTransfer]):
     def backed_up(self) -> bool:
         return bool(self._unplaced)
 
+    @property
+    def fill_bytes(self) -> int:
+        """A fill waits behind all that is read ahead, so to keep up it is as large."""
+        return self.ring.nbytes + self._staging_bytes
+
     def apply_plan(self, plan: Plan, groups: set[TransferGroup]) -> None:
         staging = (plan.staging_bytes, plan.chunk_bytes or _DEFAULT_CHUNK)
         if staging != (self._staging_bytes, self._chunk_bytes):
             self.drop_slots()
-            self._chunks.clear()
             self._staging_bytes, self._chunk_bytes = staging
         super().apply_plan(plan, groups)
 
@@ -92,11 +101,15 @@ class DeviceTransport(Transport[DeviceTransfer]):
 
     def drop_slots(self) -> None:
         self._quiesce()
+        if self._pinner is not None:
+            self._pinner.stop()
         if self._workers is not None:
             self._workers.stop()
         super().drop_slots()
         with uninterrupted():  # the staging is unpinned by a finalizer
-            self._workers = self._arena = None
+            self._chunks.clear()
+            self._whole.clear()
+            self._workers = self._pinner = self._arena = None
 
     def allocate_planned(self) -> None:
         """Allocate the plan's device memory now. During a call that would split segments that activations need."""
@@ -121,33 +134,41 @@ class DeviceTransport(Transport[DeviceTransfer]):
             with uninterrupted():  # it is unpinned by a finalizer
                 room.clear()
 
+    def prepare(self, groups: Iterable[TransferGroup]) -> None:
+        if not self.pin_residents:
+            return
+        if new := [group for group in groups if group not in self._host_copies and _is_read_into_ram(group)]:
+            self._start_workers()  # their staging is pinned first
+            if self._pinner is None:
+                with uninterrupted():
+                    self._pinner = Pinner(self.streams, self.counters.host)
+            self._pinner.add(map(self._host_copy, new))
+
+    def fill(self, group: TransferGroup) -> DeviceTransfer | None:
+        if not _is_read_into_ram(group):
+            return super().fill(group)
+        if (host_copy := self._host_copy(group)).filled:
+            return None
+        reads = [each for each in self._chunks_of(group) if each.batch is not None]
+        return self._send(DeviceTransfer(group, chunks=reads, host_copy=host_copy, ends_in_ram=True))
+
     def start(self, group: TransferGroup, needed: bool) -> DeviceTransfer | None:
         self._place_waiting()
         # Reads may run ahead of the device slots as far as the staging has room. A group in RAM needs no staging.
-        waiting = sum(each.layout.device_bytes for each in self._unplaced if each.group.tier is not Tier.HOST)
+        waiting = sum([each.layout.device_bytes for each in self._unplaced if each.group.tier is not Tier.HOST])
         if not needed and self._unplaced and waiting >= self._staging_bytes:
             return None
-        if self._workers is None:
-            staging = self._allocate_staging() if self._staging_bytes else None
-            with uninterrupted():  # Ctrl-C inside `Thread.start` would lose the thread
-                self._workers = Workers(self.streams, self.engine, self.counters, staging)
-        if group not in self._chunks:
-            chunks = group.layout.chunks(self._chunk_bytes)
-            self._chunks[group] = [(c, self.engine.prepare(c.segments) if c.segments else None) for c in chunks]
-        transfer = DeviceTransfer(group, chunks=self._chunks[group])
-        if group.tier is Tier.HOST and group.layout.image_bytes:
-            transfer.host_copy = self._host_copies.setdefault(group, HostCopy(self.pin_residents))
-            transfer.first_read = not transfer.host_copy.filled
+        transfer = DeviceTransfer(group, chunks=self._chunks_of(group), direct=self._is_direct(group))
+        if _is_read_into_ram(group):
+            host_copy = transfer.host_copy = self._host_copy(group)
+            transfer.first_read = not host_copy.filled
         if group.layout.compressed:
             transfer.decoding = self._decoding(group, group.layout.device_unpacking)
         if group.packed:
             transfer.device_copy = self._device_copy(group)
             transfer.first_read = not transfer.device_copy.filled
             transfer.chunks = transfer.chunks if transfer.first_read else ()
-        transfer.direct = self._is_direct(group)
-        self._unplaced.append(transfer)
-        self._under_way = {other for other in self._under_way if not other.issued.is_set} | {transfer}
-        self._workers.send(transfer)
+        self._unplaced.append(self._send(transfer))
         self._place_waiting()
         return transfer
 
@@ -170,16 +191,52 @@ class DeviceTransport(Transport[DeviceTransfer]):
             self._mark_use()
 
     def retire(self, transfer: DeviceTransfer) -> None:
+        if transfer.at is not None:
+            self._refused = None
         if transfer.views is None:
             transfer.cancel()
             if transfer in self._unplaced:
                 self._unplaced.remove(transfer)
-            elif not self._is_refilled_in_order(transfer):
+            elif not (transfer.ends_in_ram or self._is_refilled_in_order(transfer)):
                 self.streams.wait_idle()
         elif transfer.at is not None:
             self._mark_use()  # whoever kept a view may have queued kernels on it since `leave`
         self._give_back_range(transfer)
         self._place_waiting(speculative=True)
+
+    def _chunks_of(self, group: TransferGroup) -> list[PreparedChunk]:
+        """A group that lies in pinned RAM waits for no read and needs no staging, so it is not cut."""
+        if group in self._whole:
+            return self._whole[group]
+        layout, host_copy = group.layout, self._host_copies.get(group)
+        is_pinned = host_copy is not None and host_copy.filled and host_copy.buffer and host_copy.buffer.pinned
+        in_memory = (run.source for run in layout.runs if isinstance(run.source, Memory))
+        if (is_pinned or not layout.image_bytes) and all(memory.pinned for memory in in_memory):
+            return self._whole.setdefault(group, list(map(PreparedChunk, layout.chunks(sys.maxsize))))
+        if group not in self._chunks:
+            chunks = layout.chunks(self._chunk_bytes)
+            self._chunks[group] = [
+                PreparedChunk(c, self.engine.prepare(c.segments) if c.segments else None) for c in chunks
+            ]
+        return self._chunks[group]
+
+    def _start_workers(self) -> Workers:
+        if self._workers is None:
+            staging = self._allocate_staging() if self._staging_bytes else None
+            with uninterrupted():  # Ctrl-C inside `Thread.start` would lose the thread
+                self._workers = Workers(self.streams, self.engine, self.counters, staging)
+        return self._workers
+
+    def _send(self, transfer: DeviceTransfer) -> DeviceTransfer:
+        workers = self._start_workers()
+        self._under_way = {other for other in self._under_way if not other.issued.is_set} | {transfer}
+        workers.send(transfer)
+        return transfer
+
+    def _host_copy(self, group: TransferGroup) -> HostCopy:
+        if group not in self._host_copies:
+            self._host_copies[group] = HostCopy(group.layout.image_bytes, self.pin_residents)
+        return self._host_copies[group]
 
     def _device_copy(self, group: TransferGroup) -> DeviceCopy:
         if group not in self._device_copies:
@@ -200,11 +257,11 @@ class DeviceTransport(Transport[DeviceTransfer]):
 
     def _place_waiting(self, speculative: bool = False) -> None:
         # During cleanup it is `speculative`, and allocates nothing, since that could fail.
-        while self._unplaced:
-            transfer = self._unplaced[0]
+        while self._unplaced and (transfer := self._unplaced[0]) is not self._refused:
             if speculative and (self.stays(transfer.group) or self._arena is None):
                 return
             if not self._place(transfer, needed=False):
+                self._refused = transfer
                 return
             self._unplaced.popleft()
 
@@ -264,6 +321,8 @@ class DeviceTransport(Transport[DeviceTransfer]):
         """Make it safe to free any memory: nothing is being read or copied, and no other stream computes on it."""
         if self._workers is None:
             return
+        if self._pinner is not None:
+            self._pinner.cancel()
         for transfer in self._under_way:
             if not transfer.issued.is_set:
                 transfer.cancel()
@@ -272,4 +331,8 @@ class DeviceTransport(Transport[DeviceTransfer]):
             event.synchronize()
         self._last_use.clear()
         self._unplaced.clear()
-        self._under_way = set()
+        self._refused, self._under_way = None, set()
+
+
+def _is_read_into_ram(group: TransferGroup) -> bool:
+    return group.tier is Tier.HOST and group.layout.image_bytes > 0

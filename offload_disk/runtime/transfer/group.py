@@ -43,5 +43,10 @@ class Transfer:
     def layout(self) -> GroupLayout:
         return self.group.layout
 
+    @property
+    def has_arrived(self) -> bool:
+        """Whether the host can wait for it without blocking."""
+        return True
+
     def cancel(self) -> None:
         """Drop the work that has not started. Safe in any state, and more than once."""

@@ -23,6 +23,10 @@ class HostTransfer(Transfer):
     image_at: int = 0
     tickets: Sequence[Ticket] = ()  # the reads that nobody has waited for yet
 
+    @property
+    def has_arrived(self) -> bool:
+        return all(ticket.done() for ticket in self.tickets)
+
     def wait(self) -> None:
         for ticket in self.tickets:
             ticket.wait()
@@ -44,6 +48,10 @@ class DecodedTransfer(HostTransfer):
     error: BaseException | None = None
     lock: Any = field(default_factory=threading.RLock)  # held while a wave is decoded
     ended: Latch = field(default_factory=Latch)
+
+    @property
+    def has_arrived(self) -> bool:
+        return self.ended.is_set
 
     def wait(self) -> None:
         self.ended.wait()

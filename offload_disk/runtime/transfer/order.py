@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Hashable, Mapping
 
 _MEMORY = 1 << 17
+_REPLAYED = 1 << 13
 _CANDIDATES = 8
 _LONGEST_MATCH = 1 << 14
 _MISSES = 8  # how many wrong guesses are remembered
@@ -28,6 +29,19 @@ class Order:
         self._uses = 0
         self._misses: deque[int] = deque(maxlen=_MISSES)  # the uses that were guessed wrongly
         self._reach = math.inf  # how many uses ahead a guess is worth a read
+
+    def with_seed(self, seed: Mapping[Hashable, Hashable]) -> "Order":
+        """The order for a new plan. A use that the plan adds joins the history where the seed has it."""
+        new = seed.keys() - self.seed.keys() - self._after.keys()
+        order = Order() if new and self._history else self
+        order.seed = seed
+        for key in self._history[-_REPLAYED:] if order is not self else ():
+            run = {key: None}
+            while (key := seed.get(key)) in new and key not in run:
+                run[key] = None
+            for each in run:
+                order.see(each)
+        return order
 
     def see(self, key: Hashable) -> bool:
         """Record a use. Returns whether the predictions made before it are still valid."""

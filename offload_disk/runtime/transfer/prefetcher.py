@@ -57,7 +57,7 @@ class Prefetcher:
         self.groups: dict[Hashable, TransferGroup] = {}  # by the key of each use
         self._needs: dict[TransferGroup, Need] = {}
         self._unfilled: list[TransferGroup] = []  # residents to read early, from the last on
-        self._filling: Transfer | None = None
+        self._filling: list[Transfer] = []
         self._transfers: dict[TransferGroup, Transfer] = {}
         self._window: deque[_Expected] = deque()
         self._in_backward: Transfer | None = None  # backward does not say when it is done with a group
@@ -65,7 +65,7 @@ class Prefetcher:
 
     def apply_plan(self, groups: dict[Hashable, TransferGroup], seed: Mapping[Hashable, Hashable]) -> None:
         """Adopt a new plan: each use's group, and the use to expect after each until the real order has been seen."""
-        self.groups, self._order.seed = groups, seed
+        self.groups, self._order = groups, self._order.with_seed(seed)
 
     def acquire(self, key: Hashable, group: TransferGroup) -> tuple[Transfer, Views]:
         """Wait for a group, as the use named `key`. The caller must `release` the transfer."""
@@ -110,31 +110,39 @@ class Prefetcher:
             self._top_up()
 
     def expect(self, keys: Iterable[Hashable], need: Need) -> None:
-        groups = {self.groups[key] for key in keys if key in self.groups}
+        groups = dict.fromkeys(filter(None, map(self.groups.get, keys)), need)
         if need is not Need.NEVER and (skipped := {each for each in groups if self._needs.get(each) is Need.NEVER}):
             while any(self.groups.get(expected.key) in skipped for expected in self._window):
                 self._let_go(self._window.pop().transfer)
-        self._needs.update(dict.fromkeys(groups, need))
+        self._needs.update(groups)
+        if need in (Need.ALWAYS, Need.ONCE):
+            self.transport.prepare(groups)
 
     def fill(self, keys: Iterable[Hashable]) -> None:
-        """Read the residents among these groups early, one after each use. Only where they pass through no staging."""
-        groups = filter(None, map(self.groups.get, keys)) if self.transport.streams is None else ()
-        self._unfilled = list(filter(self.transport.stays, groups))[::-1]
+        """Read the residents among these groups early, while other groups are in use."""
+        self._unfilled = list(dict.fromkeys(filter(None, map(self.groups.get, keys))))[::-1]
 
     def _fill_next(self) -> None:
-        if (transfer := self._filling) is not None:
-            self._wait(transfer)
-            self._filling = None
-            self._let_go(transfer)
-        while self._unfilled and self._filling is None:
-            if (group := self._unfilled.pop()) not in self._transfers and group not in self.transport.residents:
-                self._filling = self.transport.start(group, needed=True)
-                assert self._filling is not None
-                self._hold(self._filling)
+        """Start the next residents once the last have arrived. The running model never waits for them to."""
+        transport = self.transport
+        if not all(transfer.has_arrived for transfer in self._filling):
+            return
+        for transfer in self._filling:
+            if transport.stays(transfer.group):
+                self._wait(transfer)
+        self._end_filling()
+        room = transport.fill_bytes
+        while self._unfilled and room >= 0:
+            if (group := self._unfilled.pop()) not in self._transfers and (started := transport.fill(group)):
+                self._filling.append(started)
+                room -= group.layout.image_bytes
+                if transport.stays(group):  # its first use takes over this very transfer
+                    self._hold(started)
 
-    def forget_order(self) -> None:
-        """A plan must follow."""
-        self._order = Order()
+    def _end_filling(self) -> None:
+        while self._filling:
+            transfer = self._filling.pop()
+            self._let_go(transfer) if self.transport.stays(transfer.group) else self.transport.retire(transfer)
 
     def _after_backward(self) -> None:
         with self._lock.if_free() as locked:
@@ -155,8 +163,8 @@ class Prefetcher:
         """End every transfer, and keep the slots."""
         self.recover()
         self._clear_window()
-        self._let_go(self._filling)
-        self._needs, self._unfilled, self._filling = {}, [], None
+        self._end_filling()
+        self._needs, self._unfilled = {}, []
 
     def reset(self) -> None:
         """Start again with new slots. Bound weights stay valid, since they keep the old slots alive."""
@@ -164,7 +172,7 @@ class Prefetcher:
             transfer.cancel()
         self.transport.drop_slots()
         self._window, self._transfers, self._in_backward, self._uses = deque(), {}, None, 0
-        self._unfilled, self._filling = [], None
+        self._unfilled, self._filling = [], []
 
     def _clear_window(self) -> None:
         while self._window:

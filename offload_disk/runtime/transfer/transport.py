@@ -18,6 +18,7 @@ from offload_disk.runtime.transfer.streams import StreamDevice
 from offload_disk.store import Extent
 from offload_disk.store.group_layout import GroupLayout
 from offload_disk.store.unpacking import Unpacking
+from offload_disk.torch_private import DisableTorchFunction
 
 _VIEW_CACHE = 4
 """The number of ring offsets for which a group's views are cached."""
@@ -53,6 +54,13 @@ class Transport(ABC, Generic[_Transfer]):
     def start(self, group: TransferGroup, needed: bool) -> _Transfer | None:
         """Start a transfer. Returns None if there is no room yet, unless the group is `needed` now."""
 
+    def fill(self, group: TransferGroup) -> _Transfer | None:
+        """Start bringing a resident to where it rests, before its first use. None for any other group."""
+        return self.start(group, needed=True) if self.stays(group) and group not in self.residents else None
+
+    def prepare(self, groups: Iterable[TransferGroup]) -> None:
+        """These groups will be used, in this order. Get the memory in which they rest ready, in the background."""
+
     @abstractmethod
     def wait(self, transfer: _Transfer) -> Views:
         """Return once the calling thread may compute with the group."""
@@ -72,6 +80,11 @@ class Transport(ABC, Generic[_Transfer]):
     def backed_up(self) -> bool:
         """Whether started transfers are waiting for a slot."""
         return False
+
+    @property
+    def fill_bytes(self) -> int:
+        """How much to fill at a time. The reads of the running model queue behind that."""
+        return self.ring.shape[1]
 
     # A plan
 
@@ -148,15 +161,12 @@ class Transport(ABC, Generic[_Transfer]):
     def _mark_ready(self, transfer: _Transfer) -> Views:
         """Mark a transfer as ready. A group that lands where it did before gets the same views."""
         group, at = transfer.group, transfer.at
-        if at is None:
-            views = self._make_views(transfer)
-        else:
-            known = self._views.setdefault(group, {})
-            if at not in known:
-                if len(known) >= _VIEW_CACHE:
-                    del known[next(iter(known))]
-                known[at] = self._make_views(transfer)
-            views = known[at]
+        known = {} if at is None else self._views.setdefault(group, {})
+        if (views := known.get(at or 0)) is None:
+            if len(known) >= _VIEW_CACHE:
+                del known[next(iter(known))]
+            with DisableTorchFunction():
+                views = known[at or 0] = self._make_views(transfer)
         transfer.views, transfer.progress = views, Progress.READY
         if self.stays(group):
             self.residents[group] = transfer

@@ -6,6 +6,7 @@ no device slot yet. The copier waits for the slot, and also decodes a compressed
 
 import threading
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
@@ -15,23 +16,45 @@ import torch
 
 from offload_disk.alignment import align_up
 from offload_disk.codec import Decoding
-from offload_disk.io import Batch, Engine, HostBuffer, Ticket
+from offload_disk.io import Batch, Engine, Ticket
 from offload_disk.io.staging import StagingRing
 from offload_disk.runtime.counters import Counters, Track
 from offload_disk.runtime.transfer.group import Progress, Transfer
+from offload_disk.runtime.transfer.host_copies import HostCopy
 from offload_disk.runtime.transfer.streams import StreamDevice
 from offload_disk.store.group_layout import Chunk
 from offload_disk.threads import JobThread, Latch
 
+_Place = tuple[torch.Tensor, int]
+"""A buffer and an offset in it."""
+
+
+_REMEMBERED_PLACES = 8
+
 
 @dataclass(eq=False)
-class HostCopy:
-    """Where a group that is resident in RAM keeps its host image. Allocated and filled on its first transfer."""
+class PreparedChunk:
+    """A chunk with its read, and with the views of its copies for the places between which it has been copied.
 
-    lock: bool
-    buffer: HostBuffer | None = None
-    filled: bool = False
-    copied: Any = None  # the event after its last copy, which may outlast a cancelled transfer
+    Making and dropping a view releases the GIL, and each such handover stalls the thread that launches the kernels.
+    """
+
+    chunk: Chunk
+    batch: Batch | None = None
+    _views: dict[tuple[int, int], list[tuple[torch.Tensor, torch.Tensor]]] = field(default_factory=dict)
+
+    def copies(self, target: _Place, source: _Place, recurs: bool) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """If it `recurs`, both buffers last as long as this does."""
+        (image, origin), (buffer, start) = target, source
+        key = image.data_ptr() + origin, buffer.data_ptr() + start
+        if (views := self._views.get(key)) is None:
+            views = [
+                (image[origin + to : origin + to + length], buffer[start + at : start + at + length])
+                for at, to, length in self.chunk.copies
+            ]
+            if recurs and len(self._views) < _REMEMBERED_PLACES:
+                self._views[key] = views
+        return views
 
 
 @dataclass(eq=False)
@@ -44,11 +67,12 @@ class DeviceCopy:
 
 @dataclass(eq=False)
 class DeviceTransfer(Transfer):
-    chunks: Sequence[tuple[Chunk, Batch | None]] = ()
+    chunks: Sequence[PreparedChunk] = ()
     host_copy: HostCopy | None = None
     device_copy: DeviceCopy | None = None
     decoding: Decoding | None = None
     direct: bool = False  # read from the file straight into the device slot
+    ends_in_ram: bool = False  # it only fills its `host_copy`, and takes no slot
     target: torch.Tensor | None = None
     free: Sequence[Any] = ()  # events after which `target` may be written
     ready: Any = None  # the event after which `target` may be read
@@ -81,6 +105,10 @@ class DeviceTransfer(Transfer):
         return self.target, (self.at or 0) + (layout.device_unpacking.landing if layout.compressed else 0)
 
     @property
+    def has_arrived(self) -> bool:
+        return self.issued.is_set
+
+    @property
     def abandoned(self) -> bool:
         return self.progress in (Progress.CANCELLED, Progress.FAILED)
 
@@ -90,9 +118,9 @@ class _ChunkTransfer:
     """One chunk in flight. `ticket` reads it to `source`. If that is not pinned, it is copied through `stage`."""
 
     transfer: DeviceTransfer
-    chunk: Chunk
-    source: torch.Tensor | None = None
-    stage: torch.Tensor | None = None
+    prepared: PreparedChunk
+    source: _Place | None = None
+    stage: _Place | None = None
     ticket: Ticket | None = None
     lease: "_Lease | None" = None
 
@@ -112,6 +140,7 @@ class Workers:
         self._counters = counters
         self._staging = staging
         self._leases: StagingRing[_Lease] = StagingRing(0 if staging is None else len(staging))
+        self._copier_context, self._is_on_copy_stream = ExitStack(), False  # entered once, for the thread's life
         self._reader, self._copier = JobThread("reader"), JobThread("copier")
 
     def send(self, transfer: DeviceTransfer) -> None:
@@ -119,6 +148,7 @@ class Workers:
 
     def stop(self) -> None:
         """End the threads. Every transfer that was sent must have a slot or be cancelled."""
+        self._reader.submit(partial(self._copier.submit, self._copier_context.close))
         self._reader.submit(self._copier.stop)
         self._reader.stop(wait=threading.current_thread() is not self._copier)  # a finalizer can run on the copier
 
@@ -128,24 +158,18 @@ class Workers:
             if transfer.direct:
                 transfer.placed.wait()
                 self._device.wait_free(transfer.free, on_host=True)
-            host_copy = transfer.host_copy
-            if host_copy is not None and host_copy.buffer is None and not transfer.abandoned:
-                host_copy.buffer = self._device.host_buffer(transfer.layout.image_bytes, host_copy.lock)
-                self._counters.host.track(host_copy.buffer.data)
-            reads = host_copy is None or not host_copy.filled
-            if reads and host_copy is not None and host_copy.copied is not None:
-                self._device.wait_host_free(host_copy.copied)
+            reads = transfer.host_copy is None or self._claim_fill(transfer, transfer.host_copy)
             on_host = bool(transfer.chunks) and not self._engine.reads_to_device
             cached = reads and on_host and transfer.layout.cached()
-            for chunk, batch in transfer.chunks:
+            for prepared in transfer.chunks:
                 if transfer.abandoned:
                     break
-                item = _ChunkTransfer(transfer, chunk)
+                item = _ChunkTransfer(transfer, prepared)
                 try:
                     buffer, at = self._choose_memory(item)
                     with transfer.lock:
-                        if batch is not None and reads and not transfer.abandoned:
-                            item.ticket = self._engine.submit(batch, buffer, at, cached=cached)
+                        if prepared.batch is not None and reads and not transfer.abandoned:
+                            item.ticket = self._engine.submit(prepared.batch, buffer, at, cached=cached)
                             transfer.tickets.append(item.ticket)
                 finally:
                     self._copier.submit(partial(self._copy, item))
@@ -154,24 +178,37 @@ class Workers:
         finally:
             self._copier.submit(partial(self._copy, transfer))
 
-    def _choose_memory(self, item: _ChunkTransfer) -> tuple[torch.Tensor, int]:
+    def _claim_fill(self, transfer: DeviceTransfer, host_copy: HostCopy) -> bool:
+        """Returns whether this transfer is the one that reads the group into its RAM."""
+        if host_copy.filling is not None and not transfer.abandoned:
+            host_copy.filling.wait()
+        if host_copy.filled or transfer.abandoned:
+            return False
+        host_copy.allocate(self._device, self._counters.host)
+        if transfer.ends_in_ram:
+            host_copy.filling = transfer.issued
+        if host_copy.copied is not None:
+            self._device.wait_host_free(host_copy.copied)
+        return True
+
+    def _choose_memory(self, item: _ChunkTransfer) -> _Place:
         """Decide where the chunk lies before its copy. Returns that buffer and offset."""
-        transfer, chunk = item.transfer, item.chunk
+        transfer, chunk = item.transfer, item.prepared.chunk
         if transfer.direct:
             assert transfer.target is not None
             return transfer.target, (transfer.at or 0) + chunk.at
         rest = chunk.memory or (transfer.host_copy and transfer.host_copy.buffer)
+        if rest and transfer.ends_in_ram:
+            return rest.data, chunk.at
         if rest:
-            buffer, at = rest.data, chunk.at
-            if not rest.pinned and not self._engine.reads_to_device and (staged := self._lease(item)):
-                item.stage = staged[0][staged[1] : staged[1] + chunk.length]
+            item.source = rest.data, chunk.at
+            item.stage = None if rest.pinned or self._engine.reads_to_device else self._lease(item)
         else:
-            buffer, at = self._lease(item) or (self._device.host_buffer(chunk.length, lock=False).data, 0)
-        item.source = buffer[at : at + chunk.length]
-        return buffer, at
+            item.source = self._lease(item) or (self._device.host_buffer(chunk.length, lock=False).data, 0)
+        return item.source
 
-    def _lease(self, item: _ChunkTransfer) -> tuple[torch.Tensor, int] | None:
-        length = align_up(item.chunk.length)
+    def _lease(self, item: _ChunkTransfer) -> _Place | None:
+        length = align_up(item.prepared.chunk.length)
         if self._staging is None or length > len(self._staging):
             return None
         item.lease = _Lease()
@@ -185,12 +222,14 @@ class Workers:
     def _copy(self, item: _ChunkTransfer | DeviceTransfer) -> None:
         transfer = item.transfer if isinstance(item, _ChunkTransfer) else item
         try:
-            self._device.module.set_device(self._device.device)
-            with self._device.module.stream(self._device.copy_stream):
-                if isinstance(item, _ChunkTransfer):
-                    self._copy_chunk(item)
-                else:
-                    self._finish(transfer)
+            if not self._is_on_copy_stream:
+                self._device.module.set_device(self._device.device)
+                self._copier_context.enter_context(self._device.module.stream(self._device.copy_stream))
+                self._is_on_copy_stream = True
+            if isinstance(item, _ChunkTransfer):
+                self._copy_chunk(item)
+            else:
+                self._finish(transfer)
         except BaseException as error:
             transfer.fail(error)
         finally:
@@ -203,25 +242,29 @@ class Workers:
                 transfer.issued.set()
 
     def _copy_chunk(self, item: _ChunkTransfer) -> None:
-        transfer, chunk, device, counters = item.transfer, item.chunk, self._device, self._counters
+        transfer, chunk, device, counters = item.transfer, item.prepared.chunk, self._device, self._counters
         if item.ticket is not None and not transfer.abandoned:
             device.wait_read(item.ticket)
             counters.add_read(transfer.group.name, item.ticket.started, item.ticket.finished, chunk.length)
         if transfer.abandoned or item.source is None:
             return
-        source = item.source if item.stage is None else item.stage.copy_(item.source)
+        source, first = item.stage or item.source
+        if item.stage is not None:
+            unpinned, at = item.source
+            source[first : first + chunk.length].copy_(unpinned[at : at + chunk.length])
+        has_own_buffer = item.lease is None and chunk.memory is None and transfer.host_copy is None
         transfer.placed.wait()
         with transfer.lock:
             if transfer.abandoned:
                 return
-            image, origin = transfer.image()
+            recurs = transfer.at is not None and not has_own_buffer
+            copies = item.prepared.copies(transfer.image(), (source, first), recurs)
             device.wait_free(transfer.free)
             transfer.free = ()
             start = device.timestamp() if counters.times_next_copy() else None
             try:
-                for offset, target, length in chunk.copies:
-                    at = origin + target
-                    image[at : at + length].copy_(source[offset : offset + length], non_blocking=True)
+                for target, piece in copies:
+                    target.copy_(piece, non_blocking=True)
             finally:
                 copied = device.record(device.copy_stream, for_host=True)
                 if item.lease is not None:
@@ -232,8 +275,8 @@ class Workers:
             if start is not None:
                 counters.bus.add(start, end := device.timestamp(), chunk.length)
                 counters.add_span(Track.COPY, transfer.group.name, start, end)
-        if item.lease is None and chunk.memory is None and transfer.host_copy is None:
-            device.wait_host_free(copied)  # the chunk's own buffer is freed with the item
+        if has_own_buffer:
+            device.wait_host_free(copied)  # it is freed with the item
 
     def _finish(self, transfer: DeviceTransfer) -> None:
         """The last step, on the copy stream, after every chunk was copied."""
