@@ -11,14 +11,12 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from offload_disk import io
 from offload_disk.errors import Fallbacks
 from offload_disk.io.aio import AioEngine
 from offload_disk.runtime import session
 from offload_disk.runtime.transfer import streams as seam
-from tests.support.simulated_cuda import pushed
 from tests.support.simulated_gpu import streams_from
 
 
@@ -68,24 +66,23 @@ class Event:
         return (end.moment - self.moment) * 1000
 
 
-class TimedGpu(TorchDispatchMode):
-    """The `torch.cuda`-shaped module, and the mode that turns a copy into time on its stream."""
+class TimedGpu:
+    """The `torch.cuda`-shaped module."""
 
     Stream, Event = Stream, Event
 
     def __init__(self, bus):
-        super().__init__()
         self.compute = Stream()
         self._bus = bus
         self._thread = threading.local()
+        self._scrap = torch.zeros(2, 8).unbind()
 
     def current_stream(self, device=None):
         return getattr(self._thread, "stream", self.compute)
 
     @contextlib.contextmanager
     def stream(self, stream):
-        copies = contextlib.nullcontext() if stream is self.compute else pushed(self)  # a mode would stop sharing
-        with mock.patch.object(self._thread, "stream", stream, create=True), copies:
+        with mock.patch.object(self._thread, "stream", stream, create=True):
             yield
 
     def set_device(self, device):
@@ -106,11 +103,13 @@ class TimedGpu(TorchDispatchMode):
     def memory_stats(self, device=None):
         return {}
 
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator is not torch.ops.aten.copy_.default:
-            return operator(*args, **kwargs or {})
-        self.current_stream().work(self._bus.seconds(args[0].nbytes))
-        return args[0]
+    def copy(self, target, source, non_blocking=False):
+        """On a side stream it takes the bus's time, and the host launches one small operator."""
+        if (stream := self.current_stream()) is self.compute:
+            return torch._C.TensorBase.copy_(target, source, non_blocking)
+        torch._C.TensorBase.copy_(*self._scrap)
+        stream.work(self._bus.seconds(target.nbytes))
+        return target
 
 
 class Read:
@@ -158,6 +157,7 @@ def timed_gpu(bus, disk):
     gpu = TimedGpu(bus)
     with (
         streams_from(gpu),
+        mock.patch.object(torch.Tensor, "copy_", lambda *args, **kwargs: gpu.copy(*args, **kwargs)),
         mock.patch.object(seam, "host_buffer", host_buffer),
         mock.patch.object(session, "open_engine", lambda *_, **__: Engine(Engine.defaults, Fallbacks())),
     ):
