@@ -4,19 +4,18 @@ Weights, the call's arguments, kernels' workspaces and the allocator's fragmenta
 """
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import flop_registry
 
 from offload_disk.activations.fakes import ACCELERATOR, HOST, FakeMode, storage_of
-from offload_disk.activations.skeletons import Faker
 from offload_disk.activations.trees import tensors_in
 from offload_disk.torch_private import TorchDispatchMode, without_dispatch_modes
 
@@ -116,26 +115,3 @@ def simulating(device: torch.device = ACCELERATOR) -> Iterator[PeakCounter]:
 def fake_device(device: torch.device) -> torch.device:
     """The device of the fake tensors that stand for those on a real device."""
     return HOST if device == HOST else ACCELERATOR
-
-
-def predict_peak(
-    module: nn.Module,
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
-    *,
-    device: torch.device = ACCELERATOR,
-    entry: Callable[[Any], Callable[..., Any]] = lambda skeleton: skeleton,
-) -> Peak:
-    """The peak of `entry(skeleton)(*args, **kwargs)`, where the skeleton is a weightless copy of `module`.
-
-    The arguments may be real or meta tensors. Masks and indices should be real. `entry` may pick a method of the
-    skeleton, and may change it. Raises whatever the model raises if it needs a value that depends on a weight.
-    """
-    device = fake_device(device)
-    with torch.inference_mode(False):
-        faker = Faker(module, device)
-        call = entry(faker.copy(module))
-        args, keywords = faker.copy((tuple(args), dict(kwargs or {})))
-    with simulating(device) as counter:
-        call(*args, **keywords)
-    return counter.peak

@@ -20,8 +20,9 @@ from offload_disk.adapters.keys import DENOISER, UNNAMED, Entry, entries_of
 from offload_disk.adapters.matching import Match, match
 from offload_disk.adapters.originals import likely_model
 from offload_disk.adapters.places import Places
-from offload_disk.adapters.scales import check_scale, models_of, scales_of, turn_on
+from offload_disk.adapters.scales import check_scale, scales_of, turn_on
 from offload_disk.errors import ArgumentError, OffloadError, OffloadWarning
+from offload_disk.integrations.pipelines import models_of
 from offload_disk.runtime.tensors.offloaded_tensor import OffloadedTensor
 
 _NAMES_SHOWN = 3
@@ -91,7 +92,7 @@ def denoisers_among(components: Collection[str]) -> list[str]:
 
 
 def _models(target: Any, component: str | None) -> dict[str, nn.Module]:
-    models = {name: getattr(model, "_orig_mod", model) for name, model in models_of(target).items()}
+    models = models_of(target)
     if isinstance(target, nn.Module):
         return {component or ("text_encoder" if _is_encoder(models[""]) else "transformer"): models[""]}
     if component is not None and component not in models:

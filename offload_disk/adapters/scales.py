@@ -9,6 +9,7 @@ from torch import nn
 
 from offload_disk.errors import ArgumentError
 from offload_disk.integrations.adapters import adapter_layers
+from offload_disk.integrations.pipelines import models_of
 
 
 def set_scales(pipeline: Any, scales: Mapping[str, float]) -> None:
@@ -63,13 +64,6 @@ def saved_scales(pipeline: Any) -> Callable[[], None]:
 def check_scale(scale: object) -> None:
     if not isinstance(scale, Real) or not math.isfinite(scale):
         raise ArgumentError(f"An adapter's scale must be a finite number, not {scale!r}.")
-
-
-def models_of(target: Any) -> dict[str, nn.Module]:
-    """A pipeline's models by component. A model on its own has the empty name."""
-    if isinstance(target, nn.Module):
-        return {"": target}
-    return {name: model for name, model in target.components.items() if isinstance(model, nn.Module)}
 
 
 def _layers(target: Any) -> list[Any]:

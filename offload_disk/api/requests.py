@@ -66,7 +66,8 @@ def run_many(target: Any, calls: Iterable[Any], together: Together, on_done: OnD
             on_done(index, outcome)
 
     uses = Counter(key for call in calls for key in stateful_arguments(call))
-    reasons = [why_alone(target, call, together, uses.__getitem__) for call in calls]
+    for_all = why_all_alone(target)
+    reasons = [why_alone(call, together, uses.__getitem__) or for_all for call in calls]
     with one_bar(target, len(calls)):
         _serve(target, list(zip(map(task_of, calls), reasons, strict=True)), together, note, seeded=False)
     if on_done is None and any(isinstance(result, Exception) for result in results):
@@ -76,7 +77,7 @@ def run_many(target: Any, calls: Iterable[Any], together: Together, on_done: OnD
 
 def run_tasks(target: Any, tasks: Sequence[Task], together: Together, on_done: OnDone, seeded: bool = False) -> None:
     """`run_many` for the package's own code. Tasks that are `seeded` begin by seeding torch's global generators."""
-    reason = _why_all_alone(target)
+    reason = why_all_alone(target)
     _serve(target, [(task, reason) for task in tasks], together, on_done, seeded)
 
 
@@ -116,16 +117,16 @@ def has_callbacks(call: Mapping[str, Any]) -> bool:
     return any(map(callable, flatten(dict(call))[0]))
 
 
-def why_alone(target: Any, call: Mapping[str, Any], together: Together, uses: Callable[[int], int]) -> str | None:
+def why_alone(call: Mapping[str, Any], together: Together, uses: Callable[[int], int]) -> str | None:
     """`uses` tells how many calls have each of the `stateful_arguments`."""
     if any(uses(key) > 1 for key in stateful_arguments(call)):
         return "two of them have the same generator or cache"
     if together == "auto" and has_callbacks(call):
         return "they have callbacks (give together a number if those keep no state from call to call)"
-    return _why_all_alone(target)
+    return None
 
 
-def _why_all_alone(target: Any) -> str | None:
+def why_all_alone(target: Any) -> str | None:
     """The scheduler sees only offloaded models, so what the others keep from step to step is not kept apart."""
     for name, model in models_of(target).items():
         if OffloadedModel.of(model) is not None:

@@ -93,7 +93,7 @@ class Submissions:
                 partial(self._start, future, modes, may_copy),
                 partial(self._finish, future, keys),
                 modes,
-                requests.why_alone(self._target, call, self.together, self._uses.__getitem__),
+                requests.why_alone(call, self.together, self._uses.__getitem__) or requests.why_all_alone(self._target),
                 seeded=not isinstance(task, Mapping),
                 setting=scales,
                 apply_setting=nullcontext if scales is None else partial(_scaled, self._target, dict(scales)),

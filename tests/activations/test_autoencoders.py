@@ -11,8 +11,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from offload_disk.activations.autoencoders import call_in_strips, entry_points
-from offload_disk.activations.peaks import PeakCounter, predict_peak
+from offload_disk.activations.peaks import PeakCounter
 from offload_disk.bench.models import CONFIGS
+from tests.support.activations import predict_peak
 from tests.support.models import noise
 from tests.support.twins.autoencoders import AUTOENCODERS, autoencoder
 from tests.support.twins.twin import run

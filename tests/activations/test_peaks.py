@@ -4,8 +4,9 @@ import torch
 from torch import nn
 
 from offload_disk.activations.fakes import HOST
-from offload_disk.activations.peaks import PeakCounter, predict_peak
+from offload_disk.activations.peaks import PeakCounter
 from tests.support import models
+from tests.support.activations import predict_peak
 
 
 def meta(*shape):

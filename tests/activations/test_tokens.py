@@ -11,8 +11,9 @@ from torch.nn.attention.bias import causal_lower_right
 
 from offload_disk.activations.peaks import PeakCounter
 from offload_disk.activations.tokens import probes
-from offload_disk.activations.tokens.calls import call_in_chunks, chunkable
+from offload_disk.activations.tokens.calls import chunkable
 from offload_disk.activations.tokens.sweeps import Chunks, InRam
+from tests.support.activations import call_in_chunks
 
 TOKENS, WIDTH, HEADS, FRAMES = 192, 8, 2, 4
 attention = functional.scaled_dot_product_attention

@@ -1,16 +1,15 @@
 """Where a model's call, its blocks and its attention backends meet the deferral."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial, wraps
+from functools import wraps
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
 
 from offload_disk.activations.fakes import is_simulating
-from offload_disk.activations.tokens.deferral import Deferral, current
-from offload_disk.activations.tokens.sweeps import Chunks
+from offload_disk.activations.tokens.deferral import current
 
 
 def blocks_of(model: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -27,18 +26,6 @@ def blocks_of(model: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module
 def call_block(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     deferral = current.get()
     return deferral.run_block(forward, args, kwargs) if deferral else forward(*args, **kwargs)
-
-
-def call_in_chunks(
-    model: nn.Module,
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    chunks: Chunks,
-    on_chunked: Callable[[], None] = lambda: None,
-) -> Any:
-    """Call the `forward` of a model that is not offloaded."""
-    with wrapping_blocks(model, lambda block: partial(call_block, block.forward)):
-        return Deferral(chunks, on_chunked).run(model.forward, args, kwargs)
 
 
 @contextmanager

@@ -21,18 +21,18 @@ class Watch:
         self._holders: list[dict[str, Any]] = [module._buffers for module in modules if module._buffers]
         self._holders += chain.from_iterable((module._modules, module._parameters) for module in modules)
         self._read_state = conventions.state_reader(root)
-        self._seen = self._look()
+        self._objects, self._library_state = self._look(), self._read_state()
 
     def changed(self) -> bool:
-        return self._look() != self._seen
+        return self.holds_other_objects() or self._read_state() != self._library_state
 
     def holds_other_objects(self) -> bool:
         """Like `changed`, but without the libraries' state, such as their hooks."""
-        return self._look()[:2] != self._seen[:2]
+        return self._look() != self._objects
 
     def keep_state_of(self, earlier: "Watch") -> None:
         """Go on reporting a change of the libraries' state that `earlier` would have reported."""
-        self._seen = *self._seen[:2], earlier._seen[2]
+        self._library_state = earlier._library_state
 
     def structure(self) -> list[Any]:
         """A key for all that decides the groups and hooks, apart from the weights."""
@@ -71,4 +71,4 @@ class Watch:
 
     def _look(self) -> Any:
         held = chain.from_iterable(map(dict.values, self._holders))
-        return list(map(id, held)), list(self._compiled()), self._read_state()
+        return list(map(id, held)), list(self._compiled())
