@@ -119,7 +119,8 @@ class ActivationBudget:
 
     def _model_state(self) -> ModelState:
         state = self._state if self._state and self._state.is_current() else ModelState(self._offloaded.module)
-        self._state = state if state.is_current() else None
+        # It keeps the attributes' old values alive, which is worth it only for a model that is called at every step.
+        self._state = state if self._offloaded.settings.is_denoiser and not torch.is_grad_enabled() else None
         return state
 
     def _room(self) -> Room:

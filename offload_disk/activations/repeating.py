@@ -1,10 +1,10 @@
 """Whether a call that ran out of memory can be made again as if for the first time."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
 from enum import Enum
 from functools import lru_cache
+from itertools import chain
+from operator import is_
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -22,7 +22,6 @@ _TORCHS_ATTRIBUTES = frozenset(vars(nn.Module()))
 _WITHOUT_STATE = dict, type, FunctionType, MethodType, ModuleType
 _DEEPEST = 3
 _containers_of_class = lru_cache(maxsize=1024)(containers_of_class)
-_witness: ContextVar[tuple[object, object]] = ContextVar("witness", default=(None, None))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -31,35 +30,29 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(mark in str(error) for mark in marks)
 
 
-@contextmanager
-def unchanged_while(model: nn.Module, witness: object) -> Iterator[None]:
-    """For a caller that has just looked at the model. `witness` stays the same object while no attribute changes."""
-    token = _witness.set((model, witness))
-    try:
-        yield
-    finally:
-        _witness.reset(token)
-
-
 class ModelState:
-    """The attributes of a model's parts. A large model has thousands, so the state serves for many calls if it can."""
+    """A copy of the attributes of a model's parts. Checking that it is current is faster than making a new one."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self.witness = _witness_of(model)
         self.state = _State()
         modules = [module for module in all_modules(model) if not type(module).__module__.startswith("torch.")]
         self.classes = set(map(type, modules))
         for module in modules:
             self.state.note_attributes(module, 0)
+        self._containers = [container for container, _ in (*self.state.contents, *self.state.parts)]
+        self._dicts = [container for container in self._containers if isinstance(container, dict)]
+        self._lengths, self._objects = list(map(len, self._containers)), self._look()
 
     def is_current(self) -> bool:
-        return self.witness is not None and self.witness is _witness_of(self.model)
+        """Whether the model has the same modules, and all that was copied has the very same keys and items."""
+        if list(map(len, self._containers)) != self._lengths:
+            return False
+        objects = self._look()
+        return len(objects) == len(self._objects) and all(map(is_, objects, self._objects))
 
-
-def _witness_of(model: nn.Module) -> object:
-    known, witness = _witness.get()
-    return witness if known is model else None
+    def _look(self) -> list[Any]:
+        return list(chain(all_modules(self.model), *self._containers, *map(dict.values, self._dicts)))
 
 
 class CallState:
@@ -118,11 +111,11 @@ class _State:
         self.contents: list[tuple[Any, Any]] = []
         self.tensors: list[Tensor] = []
         self.generators: list[torch.Generator] = []
-        self._parts: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self.parts: list[tuple[dict[str, Any], dict[str, Any]]] = []
 
     def note_attributes(self, owner: Any, depth: int) -> None:
         attributes = vars(owner)
-        self._parts.append((attributes, attributes.copy()))
+        self.parts.append((attributes, attributes.copy()))
         for name in attributes.keys() - _TORCHS_ATTRIBUTES:
             if not isinstance(value := attributes[name], _CONSTANTS) and "hook" not in name:
                 self.note(value, depth)
@@ -148,7 +141,7 @@ class _State:
             if _identities(container) != _identities(contents):
                 container.clear()
                 container.update(contents) if isinstance(container, dict | set) else container.extend(contents)
-        for attributes, earlier in self._parts:
+        for attributes, earlier in self.parts:
             for name, value in list(attributes.items()):
                 if not isinstance(value, _DATA) or "hook" in name:
                     continue  # The runtime may have hooked the module meanwhile.

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from offload_disk.activations.repeating import unchanged_while
 from offload_disk.plan import PlacedGroup, Plan
 from offload_disk.runtime import Call, Need, OffloadedModel, Proceed, Stage
 from offload_disk.scheduling import lockstep
@@ -63,7 +62,7 @@ class Router:
     def _route(self, call: Call, proceed: Proceed) -> Any:
         model, settings, worker = self.model, self._offloaded.settings, lockstep.current_worker()
         self._has_run = True
-        arguments = arguments_of(call.args, call.kwargs)
+        request, arguments = worker and worker.request, arguments_of(call.args, call.kwargs)
         if (settings.is_denoiser or settings.is_encoder) and not (call.path or torch.is_grad_enabled()):
             for router in self._neighbours():
                 router._guess(arguments if router is self else {})
@@ -71,16 +70,8 @@ class Router:
             for router in self._neighbours():
                 router._passes.end_generation() if settings.is_encoder else router._passes.end_step()
         elif not torch.is_grad_enabled() and (self._offloaded.streams_weights or self._offloaded.reserved.layers):
-            attributes = model.attributes()  # one look for all, which is possible only before the call is open
+            model.attributes()  # one look for all the savings, which is possible only before the call is open
             self._read_ahead.follow_caches()
-            if worker is None:  # else other requests may run before this call does
-                with unchanged_while(self._offloaded.module, attributes):
-                    return self._dispatch(call, proceed, arguments)
-        return self._dispatch(call, proceed, arguments)
-
-    def _dispatch(self, call: Call, proceed: Proceed, arguments: Arguments) -> Any:
-        model, settings, worker = self.model, self._offloaded.settings, lockstep.current_worker()
-        request = worker and worker.request
         work = lockstep.Work(partial(proceed, *call.args, **call.kwargs), arguments)
         if call.path or not self._offloaded.streams_weights:
             return request.run_unshared(model, work) if request else work.run()

@@ -156,6 +156,33 @@ def test_a_denoisers_state_is_copied_again_only_when_it_has_changed(name, tmp_pa
     assert offload.stats().chunked_calls > 0 and 0 < len(copies) <= 4
 
 
+def move_to_the_next_list(block):
+    block.processor.done.append(block.processor.steps.pop())
+
+
+def change_a_key(block):
+    block.counts[1] = block.counts.pop(0)
+
+
+@pytest.mark.parametrize("change", [move_to_the_next_list, change_a_key])
+def test_a_repeated_call_keeps_a_change_that_made_no_new_object(change, tmp_path):
+    def term(block, x):
+        return len(block.processor.done) + max(block.counts)
+
+    model, plain = build(term), build(term)
+    for block in (*model.blocks, *plain.blocks):
+        block.processor.steps, block.processor.done, block.counts[0] = [0], [], True
+    offload = stream(model, tmp_path)
+    for _ in range(3):
+        model(noise(1, 1, WIDTH))
+    change(model.blocks[0])
+    change(plain.blocks[0])
+    with pytest.warns(OffloadWarning, match="smaller chunks"), Scarce(3e6):
+        result = model(noise(1, 2000, WIDTH))
+    torch.testing.assert_close(result, plain(noise(1, 2000, WIDTH)), atol=1e-5, rtol=1e-5)
+    assert offload.stats().chunked_calls > 0 and offload.stats().bytes_read > 0
+
+
 @pytest.mark.filterwarnings("ignore:.*smaller chunks")
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_call_is_repeated_only_if_it_has_not_written_to_its_argument(mode, tmp_path):
