@@ -52,3 +52,8 @@ class JobThread(BackgroundThread):
         while (job := self._jobs.get()) is not None:
             job()
             del job  # it may keep buffers or a model alive
+
+
+def may_wait_for_jobs() -> bool:
+    """False for a finalizer that the garbage collector runs in the middle of a job, which other jobs may wait for."""
+    return not isinstance(threading.current_thread(), JobThread)

@@ -27,6 +27,7 @@ from offload_disk.runtime.transfer.transport import Transport
 from offload_disk.runtime.transfer.workers import DeviceCopy, DeviceTransfer, PreparedChunk, Workers
 from offload_disk.store import Extent, Memory
 from offload_disk.store.group_layout import DEVICE_ALIGNMENT, GroupLayout
+from offload_disk.threads import may_wait_for_jobs
 
 _DEFAULT_CHUNK = 32 << 20
 
@@ -52,7 +53,7 @@ class DeviceTransport(Transport[DeviceTransfer]):
         self._whole: dict[TransferGroup, list[PreparedChunk]] = self._new_cache()  # once in pinned RAM
         self._host_copies: dict[TransferGroup, HostCopy] = self._new_cache()
         self._device_copies: dict[TransferGroup, DeviceCopy] = self._new_cache()
-        self._unfilled: dict[TransferGroup, torch.Tensor] = self._new_cache()  # allocated for residents not yet started
+        self._resident_memory: dict[TransferGroup, torch.Tensor] = self._new_cache()
         self._unplaced: deque[DeviceTransfer] = deque()
         self._refused: DeviceTransfer | None = None  # the ring had no room for it, and has got none back since
         self._under_way: set[DeviceTransfer] = set()
@@ -84,7 +85,7 @@ class DeviceTransport(Transport[DeviceTransfer]):
 
     @property
     def fill_bytes(self) -> int:
-        """A fill waits behind all that is read ahead, so to keep up it is as large."""
+        """Fills queue behind the reads for the ring and the staging. With as many bytes, they get half the time."""
         return self.ring.nbytes + self._staging_bytes
 
     def apply_plan(self, plan: Plan, groups: set[TransferGroup]) -> None:
@@ -102,7 +103,7 @@ class DeviceTransport(Transport[DeviceTransfer]):
     def drop_slots(self) -> None:
         self._quiesce()
         if self._pinner is not None:
-            self._pinner.stop()
+            self._pinner.stop(wait=may_wait_for_jobs())
         if self._workers is not None:
             self._workers.stop()
         super().drop_slots()
@@ -114,12 +115,11 @@ class DeviceTransport(Transport[DeviceTransfer]):
     def allocate_planned(self) -> None:
         """Allocate the plan's device memory now. During a call that would split segments that activations need."""
         self._allocate_arena()
-        started = {transfer.group for transfer in self._under_way if transfer.target is not None}
-        for group in self.groups - self.residents.keys() - self._unfilled.keys() - started:
+        for group in self.groups:
             if group.packed:
                 self._device_copy(group)
-            elif group.tier is Tier.DEVICE:
-                self._unfilled[group] = self._allocate(self.footprint(group.layout).slot)
+            elif self.stays(group):
+                self._memory_of_resident(group)
 
     @contextmanager
     def room_for_staging(self, plan: Plan, pinned: Iterable[Extent]) -> Iterator[None]:
@@ -137,12 +137,13 @@ class DeviceTransport(Transport[DeviceTransfer]):
     def prepare(self, groups: Iterable[TransferGroup]) -> None:
         if not self.pin_residents:
             return
-        if new := [group for group in groups if group not in self._host_copies and _is_read_into_ram(group)]:
+        copies = map(self._host_copy, filter(_is_read_into_ram, groups))
+        if new := [copy for copy in copies if copy.buffer is None]:
             self._start_workers()  # their staging is pinned first
             if self._pinner is None:
                 with uninterrupted():
                     self._pinner = Pinner(self.streams, self.counters.host)
-            self._pinner.add(map(self._host_copy, new))
+            self._pinner.add(new)
 
     def fill(self, group: TransferGroup) -> DeviceTransfer | None:
         if not _is_read_into_ram(group):
@@ -238,6 +239,11 @@ class DeviceTransport(Transport[DeviceTransfer]):
             self._host_copies[group] = HostCopy(group.layout.image_bytes, self.pin_residents)
         return self._host_copies[group]
 
+    def _memory_of_resident(self, group: TransferGroup) -> torch.Tensor:
+        if group not in self._resident_memory:
+            self._resident_memory[group] = self._allocate(self.footprint(group.layout).slot)
+        return self._resident_memory[group]
+
     def _device_copy(self, group: TransferGroup) -> DeviceCopy:
         if group not in self._device_copies:
             self._device_copies[group] = DeviceCopy(self._allocate(group.layout.device_bytes))
@@ -268,7 +274,9 @@ class DeviceTransport(Transport[DeviceTransfer]):
     def _place(self, transfer: DeviceTransfer, needed: bool) -> bool:
         group, layout = transfer.group, transfer.layout
         length = self.footprint(layout).slot if transfer.direct or transfer.decoding else layout.device_bytes
-        if not self.stays(group):
+        if self.stays(group):
+            transfer.target = self._memory_of_resident(group)
+        else:
             if self.ring.collect():
                 self._mark_use()  # whoever held the range may have queued kernels on it
             self._allocate_arena()
@@ -277,9 +285,7 @@ class DeviceTransport(Transport[DeviceTransfer]):
                 return False
             if transfer.at is None:
                 self._note_overflow(group)
-        transfer.target = self._unfilled.pop(group, None) if transfer.at is None else self._arena
-        if transfer.target is None:
-            transfer.target = self._allocate(length)
+            transfer.target = self._allocate(length) if transfer.at is None else self._arena
         transfer.free = tuple(self._last_use.values())
         transfer.placed.set()
         return True

@@ -123,7 +123,7 @@ class Prefetcher:
         self._unfilled = list(dict.fromkeys(filter(None, map(self.groups.get, keys))))[::-1]
 
     def _fill_next(self) -> None:
-        """Start the next residents once the last have arrived. The running model never waits for them to."""
+        """Start the next residents once the last have arrived. The running model never waits for a fill."""
         transport = self.transport
         if not all(transfer.has_arrived for transfer in self._filling):
             return
@@ -141,8 +141,10 @@ class Prefetcher:
 
     def _end_filling(self) -> None:
         while self._filling:
-            transfer = self._filling.pop()
-            self._let_go(transfer) if self.transport.stays(transfer.group) else self.transport.retire(transfer)
+            if self.transport.stays((transfer := self._filling.pop()).group):
+                self._let_go(transfer)
+            else:
+                self.transport.retire(transfer)
 
     def _after_backward(self) -> None:
         with self._lock.if_free() as locked:
@@ -192,6 +194,8 @@ class Prefetcher:
         if transfer is None:
             self._clear_window()
             transfer = self.transport.start(group, needed=True)
+        elif transfer in self._filling and self.transport.backed_up and all(e.transfer is not transfer for e in window):
+            self._clear_window()  # the fill may be queued behind reads that have no slot yet
         assert transfer is not None
         self._hold(transfer)
         if not (window and window[0].transfer is transfer):

@@ -23,11 +23,10 @@ from offload_disk.runtime.transfer.group import Progress, Transfer
 from offload_disk.runtime.transfer.host_copies import HostCopy
 from offload_disk.runtime.transfer.streams import StreamDevice
 from offload_disk.store.group_layout import Chunk
-from offload_disk.threads import JobThread, Latch
+from offload_disk.threads import JobThread, Latch, may_wait_for_jobs
 
 _Place = tuple[torch.Tensor, int]
 """A buffer and an offset in it."""
-
 
 _REMEMBERED_PLACES = 8
 
@@ -44,7 +43,7 @@ class PreparedChunk:
     _views: dict[tuple[int, int], list[tuple[torch.Tensor, torch.Tensor]]] = field(default_factory=dict)
 
     def copies(self, target: _Place, source: _Place, recurs: bool) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """If it `recurs`, both buffers last as long as this does."""
+        """Each copy's target and source. If it `recurs` they are kept, which keeps both buffers alive."""
         (image, origin), (buffer, start) = target, source
         key = image.data_ptr() + origin, buffer.data_ptr() + start
         if (views := self._views.get(key)) is None:
@@ -150,7 +149,7 @@ class Workers:
         """End the threads. Every transfer that was sent must have a slot or be cancelled."""
         self._reader.submit(partial(self._copier.submit, self._copier_context.close))
         self._reader.submit(self._copier.stop)
-        self._reader.stop(wait=threading.current_thread() is not self._copier)  # a finalizer can run on the copier
+        self._reader.stop(wait=may_wait_for_jobs())
 
     def _read(self, transfer: DeviceTransfer) -> None:
         try:
