@@ -90,7 +90,6 @@ def test_a_matching_dtype_maps_the_checkpoint_and_writes_nothing(flux_folder, sp
 
 
 @linux_only
-@linux_only
 def test_a_matching_dtype_touches_no_page_of_the_checkpoint(flux_folder, spill):
     with low_memory_loading(spill):
         model = diffusers.FluxTransformer2DModel.from_pretrained(flux_folder)
@@ -98,6 +97,7 @@ def test_a_matching_dtype_touches_no_page_of_the_checkpoint(flux_folder, spill):
     assert {each.rss for each in psutil.Process().memory_maps() if each.path in paths} == {0}
 
 
+@linux_only
 def test_another_dtype_maps_one_spill_file_with_few_descriptors(flux_folder, spill, either_torch):
     descriptors = psutil.Process().num_fds()
     with low_memory_loading(spill):
