@@ -6,6 +6,7 @@ import threading
 import pytest
 import torch
 
+from offload_disk import OffloadError
 from offload_disk.plan import Tier
 from offload_disk.runtime import OffloadedModel
 from offload_disk.runtime.transfer.host_copies import HostCopy, Pinner
@@ -50,6 +51,21 @@ def test_a_resident_that_has_arrived_early_is_not_allocated_again(simulated, tmp
     model(rows(), range(calls), wait_for_copies)
     offload._session.fetcher.transport.allocate_planned()  # as "auto" does before a call of a new size
     assert offload.stats().bytes_read > 0 and offload.stats().peak_device_bytes <= offload.plan.device_bytes
+
+
+def test_a_group_whose_fill_has_failed_is_read_again_by_its_first_use(simulated, tmp_path, monkeypatch):
+    def fail(device, ticket):
+        raise OffloadError("a bad sector")
+
+    model = mapped(Stack(), tmp_path)
+    offload = simulated.enable(model, max_host_memory="1GB")
+    transport = offload._session.fetcher.transport
+    with monkeypatch.context() as patch:
+        patch.setattr(StreamDevice, "wait_read", fail)
+        fills = list(filter(None, map(transport.fill, transport.groups)))
+        eventually(lambda: all(each.has_arrived for each in fills))
+    assert fills and all(each.error for each in fills)
+    assert torch.equal(model(rows()), Stack()(rows())) and offload.stats().bytes_read >= len(fills) * BLOCK_BYTES
 
 
 def test_pinning_goes_on_after_a_new_plan_has_cancelled_it(simulated, tmp_path, monkeypatch):
