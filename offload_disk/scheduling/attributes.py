@@ -4,8 +4,8 @@ import sys
 from collections import OrderedDict, deque
 from collections.abc import Collection, Container, Hashable, Iterator, Mapping
 from itertools import chain
-from operator import is_, methodcaller
-from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
+from operator import is_
+from types import BuiltinMethodType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -22,7 +22,6 @@ _OWNED_BY_TORCH = frozenset(vars(nn.Module()))
 _NOT_FOR_FORWARD = frozenset(name for name in _OWNED_BY_TORCH if "backward" in name or "state_dict" in name)
 _CONTAINERS = frozenset({dict, OrderedDict, list, set})
 _EMPTY: Mapping[Any, Any] = {}
-_values = methodcaller("values")
 
 
 class Attributes:
@@ -35,37 +34,36 @@ class Attributes:
     def __init__(self, root: nn.Module, ignored: Collection[str]) -> None:
         """`ignored` names the attributes that libraries add without changing what a module computes."""
         self._ignored = _NOT_FOR_FORWARD.union(ignored)
-        self._mappings: list[Mapping[Any, Any]] = []
-        self._others: list[Any] = []  # lists and sets, and the empty mappings, which are cheaper to check like this
+        self._containers: list[Any] = []
         self._described: dict[int, Any] = {}
         self.tensors: list[torch.Tensor] = []
         modules = all_modules(root)
         self._classes: set[type] = set(map(type, modules))
         state = [self._describe(holder, _DEPTH + 1) for holder in (*map(vars, modules), *global_forward_hooks())]
         classes = {cls for kind in self._classes for cls in kind.__mro__ if cls is not object}
-        self._mappings += map(vars, classes)
+        self._containers += map(vars, classes)
         files = map(vars, {nn.functional, *filter(None, (sys.modules.get(cls.__module__) for cls in classes))})
         self._functions = [(file, k, v) for file in files for k, v in file.items() if callable(v) and k[:2] != "__"]
         code = {(id(cls), k, id(v)) for cls in classes for k, v in vars(cls).items() if k not in ignored}
         code |= {(id(file), name, id(function)) for file, name, function in self._functions}
-        self._held = self._look()
+        self._lengths = list(map(len, self._containers))
+        filled = list(filter(None, self._containers))
+        self._views = [*filled, *(each.values() for each in filled if isinstance(each, dict | MappingProxyType))]
+        self._held = list(chain.from_iterable(self._views))
         self.description = state, code
 
     def is_current(self) -> bool:
-        """Whether everything is still the very same object. This takes far less time than a new snapshot."""
+        """Whether every key and item is still the very same object. This takes far less time than a new snapshot."""
         if any(file.get(name) is not function for file, name, function in self._functions):
             return False
-        held = self._look()
-        return len(held) == len(self._held) and all(map(is_, held, self._held))
-
-    def _look(self) -> list[Any]:
-        return [*chain.from_iterable(map(_values, self._mappings)), *chain.from_iterable(self._others)]
+        held = list(chain.from_iterable(self._views))
+        return list(map(len, self._containers)) == self._lengths and all(map(is_, held, self._held))
 
     def _describe(self, item: Any, depth: int) -> Any:
         if isinstance(item, SCALARS):
             return repr(item)
         if depth and type(item) in _CONTAINERS and not item:  # most are: each module has a dozen for its hooks
-            self._others.append(item)
+            self._containers.append(item)
             return _EMPTY
         if is_plain_tensor(item):
             self.tensors.append(item)
@@ -78,7 +76,7 @@ class Attributes:
             return type(item), self._describe(vars(item), depth)
         if id(item) not in self._described:
             self._described[id(item)] = None  # for one that holds itself
-            (self._mappings if item and isinstance(item, dict) else self._others).append(item)
+            self._containers.append(item)
             holder = item if isinstance(item, dict) else dict(enumerate(item))
             self._described[id(item)] = {
                 key: self._describe(value, depth - 1)

@@ -99,6 +99,22 @@ def test_a_changed_model_is_read_again(tmp_path, change, threshold):
     assert encoders.is_read() and not encoders.is_read()
 
 
+@pytest.mark.parametrize(
+    "before, after",
+    [({"style": 1}, {"detail": 1}), ([["style"], []], [[], ["style"]])],
+    ids=["another key", "another list"],
+)
+def test_the_same_values_in_other_places_are_another_state(tmp_path, before, after):
+    encoders = Encoders(tmp_path)
+    setting = layer(encoders.model).setting = copy.deepcopy(before)
+    assert encoders.is_read() and not encoders.is_read()
+    if isinstance(setting, dict):
+        setting["detail"] = setting.pop("style")
+    else:
+        setting[1].append(setting[0].pop())
+    assert setting == after and encoders.is_read() and not encoders.is_read()
+
+
 def test_an_option_of_a_quantized_weight_is_part_of_a_result(tmp_path):
     from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
 
