@@ -1,6 +1,7 @@
 """A picture of four steps reads each byte as seldom as the budget allows."""
 
 import contextlib
+import copy
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import offload_disk
 from offload_disk.runtime.transfer.host_transfer import HostTransfer
 from offload_disk.runtime.transfer.streams import StreamDevice
 from tests.support import models
+from tests.support.loras import lora_for
 from tests.support.simulated_gpu import simulated_gpu
 from tests.support.stacks import eventually
 
@@ -113,6 +115,31 @@ def test_residents_are_read_while_the_encoder_computes(tmp_path, saved, tier):
         assert torch.equal(picture(pipe, "a cat", 0, steps=1), expected)
         later = offload.stats().bytes_read - early
     assert later < encoder + size_of(pipe.transformer) - budget / 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tier", ["cpu", "max_host_memory", "max_device_memory"])
+@pytest.mark.parametrize("change", ["write", "lora"])
+def test_a_change_after_the_encoder_reaches_the_residents_that_were_read_early(tmp_path, saved, tier, change):
+    def apply(pipe):
+        if change == "lora":
+            return pipe.load_lora_weights(dict(lora))
+        for block in pipe.transformer.single_transformer_blocks:
+            block.proj_out.weight.data.mul_(2)
+
+    pipe, plain = loaded(*saved), loaded(*saved) if tier == "cpu" else copy.deepcopy(saved[0])
+    lora, unchanged = lora_for(plain.transformer, "transformer"), picture(plain, "a cat", 0, steps=1)
+    apply(plain)
+    expected, budget = picture(plain, "a cat", 0, steps=1), int(0.63 * size_of(pipe.transformer))
+    options = {"max_host_memory" if tier == "cpu" else tier: budget, "offload_to_disk_path": tmp_path}
+    with (
+        contextlib.nullcontext() if tier == "cpu" else simulated_gpu(),
+        contextlib.closing(offload_disk.enable_group_offload(pipe, "cpu", **options)) as offload,
+    ):
+        encode(pipe)
+        assert offload.stats().bytes_read > size_of(pipe.text_encoder_2)
+        apply(pipe)
+        assert torch.equal(picture(pipe, "a cat", 0, steps=1), expected) and not torch.equal(expected, unchanged)
 
 
 def test_the_encoder_never_waits_for_a_resident_of_the_denoiser(saved, monkeypatch):
