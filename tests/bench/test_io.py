@@ -55,7 +55,7 @@ def test_it_runs_on_a_bare_system_and_says_what_is_missing(tmp_path, monkeypatch
 @pytest.mark.skipif(not shutil.which("fio") or sys.platform != "linux", reason="needs fio")
 def test_fio_is_read_whatever_the_folders_name(tmp_path):
     (path := tmp_path / "a:b c" / "file").parent.mkdir()
-    path.write_bytes(bytes(1 << 20))
+    path.write_bytes(bytes(2 << 20))  # fio refuses a file that is smaller than one request
     assert floor.fio_speed(path, False) > 0
     with pytest.raises(OffloadError):
         floor.fio_speed(path, False, "no-such-engine", "1M", 1)
