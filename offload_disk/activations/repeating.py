@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from enum import Enum
 from functools import lru_cache
-from itertools import chain
-from operator import is_
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -13,6 +11,7 @@ from torch import Tensor, nn
 
 from offload_disk.activations.fakes import unobserved
 from offload_disk.activations.skeletons import CONTAINERS, containers_of_class, is_shared
+from offload_disk.containers import ContainerSnapshot
 from offload_disk.plan import all_modules
 from offload_disk.torch_private import call_undispatched
 
@@ -36,23 +35,16 @@ class ModelState:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.state = _State()
-        modules = [module for module in all_modules(model) if not type(module).__module__.startswith("torch.")]
+        self._modules = all_modules(model)
+        modules = [module for module in self._modules if not type(module).__module__.startswith("torch.")]
         self.classes = set(map(type, modules))
         for module in modules:
             self.state.note_attributes(module, 0)
-        self._containers = [container for container, _ in (*self.state.contents, *self.state.parts)]
-        self._dicts = [container for container in self._containers if isinstance(container, dict)]
-        self._lengths, self._objects = list(map(len, self._containers)), self._look()
+        self._contents = ContainerSnapshot(container for container, _ in (*self.state.contents, *self.state.parts))
 
     def is_current(self) -> bool:
         """Whether the model has the same modules, and all that was copied has the very same keys and items."""
-        if list(map(len, self._containers)) != self._lengths:
-            return False
-        objects = self._look()
-        return len(objects) == len(self._objects) and all(map(is_, objects, self._objects))
-
-    def _look(self) -> list[Any]:
-        return list(chain(all_modules(self.model), *self._containers, *map(dict.values, self._dicts)))
+        return self._contents.is_current() and _identities(all_modules(self.model)) == _identities(self._modules)
 
 
 class CallState:

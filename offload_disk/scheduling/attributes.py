@@ -5,12 +5,13 @@ from collections import OrderedDict, deque
 from collections.abc import Collection, Container, Hashable, Iterator, Mapping
 from itertools import chain
 from operator import is_
-from types import BuiltinMethodType, FunctionType, MappingProxyType, MethodType, ModuleType
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 
+from offload_disk.containers import ContainerSnapshot
 from offload_disk.plan import all_modules
 from offload_disk.runtime import Wrapper
 from offload_disk.scheduling.values import SCALARS, is_plain_tensor
@@ -46,18 +47,14 @@ class Attributes:
         self._functions = [(file, k, v) for file in files for k, v in file.items() if callable(v) and k[:2] != "__"]
         code = {(id(cls), k, id(v)) for cls in classes for k, v in vars(cls).items() if k not in ignored}
         code |= {(id(file), name, id(function)) for file, name, function in self._functions}
-        self._lengths = list(map(len, self._containers))
-        filled = list(filter(None, self._containers))
-        self._views = [*filled, *(each.values() for each in filled if isinstance(each, dict | MappingProxyType))]
-        self._held = list(chain.from_iterable(self._views))
+        self._contents = ContainerSnapshot(self._containers)
         self.description = state, code
 
     def is_current(self) -> bool:
         """Whether every key and item is still the very same object. This takes far less time than a new snapshot."""
         if any(file.get(name) is not function for file, name, function in self._functions):
             return False
-        held = list(chain.from_iterable(self._views))
-        return list(map(len, self._containers)) == self._lengths and all(map(is_, held, self._held))
+        return self._contents.is_current()
 
     def _describe(self, item: Any, depth: int) -> Any:
         if isinstance(item, SCALARS):
