@@ -22,6 +22,7 @@ from torch import Tensor, UntypedStorage
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
+from offload_disk.activations.trees import tensors_in
 from offload_disk.integrations.loading.storages import has_own_dispatch, is_plain, redirect, tensor_on
 from offload_disk.io import trim_heap
 from offload_disk.io.platform.mappings import map_blank
@@ -258,10 +259,7 @@ def copies_on_disk(store: Store) -> Iterator[_Copies]:
 
 
 def _storages(tree: Any) -> list[UntypedStorage]:
-    """An operator's arguments and results are nested in nothing but these containers."""
-    if isinstance(tree, tuple | list | dict):
-        return [storage for item in (tree.values() if isinstance(tree, dict) else tree) for storage in _storages(item)]
-    return [tree.untyped_storage()] if is_plain(tree) else []
+    return [tensor.untyped_storage() for tensor in tensors_in(tree) if is_plain(tensor)]
 
 
 def _numbered(storages: list[UntypedStorage]) -> dict[str, UntypedStorage]:
