@@ -33,9 +33,12 @@ class Order:
     def with_seed(self, seed: Mapping[Hashable, Hashable]) -> "Order":
         """The order for a new plan. A use that the plan adds joins the history where the seed has it."""
         new = seed.keys() - self.seed.keys() - self._after.keys()
-        order = Order() if new and self._history else self
+        if not (new and self._history):
+            self.seed = seed
+            return self
+        order = Order()
         order.seed = seed
-        for key in self._history[-_REPLAYED:] if order is not self else ():
+        for key in self._history[-_REPLAYED:]:
             run = {key: None}
             while (key := seed.get(key)) in new and key not in run:
                 run[key] = None
